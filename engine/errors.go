@@ -34,6 +34,7 @@ var (
 	ErrNotEmpty     = vfs.ErrNotEmpty
 	ErrNameTooLong  = vfs.ErrNameTooLong
 	ErrNotPermitted = vfs.ErrNotPermitted
+	ErrProtected    = vfs.ErrProtected
 	ErrNoXattr      = vfs.ErrNoXattr
 	ErrNoData       = vfs.ErrNoData
 	ErrLocked       = vfs.ErrLocked

@@ -51,9 +51,15 @@ const (
 	RenameNoReplace = vfs.RenameNoReplace
 	RenameExchange  = vfs.RenameExchange
 
+	RenameWhiteout          = vfs.RenameWhiteout
+	RenameWhiteoutNoReplace = vfs.RenameWhiteoutNoReplace
+
 	XattrAny     = vfs.XattrAny
 	XattrCreate  = vfs.XattrCreate
 	XattrReplace = vfs.XattrReplace
+
+	XattrEnforced   = vfs.XattrEnforced
+	XattrDropSetGID = vfs.XattrDropSetGID
 
 	LockNone      = vfs.LockNone
 	LockShared    = vfs.LockShared

@@ -5,6 +5,7 @@ import (
 	"io"
 	"math"
 	"syscall"
+	"time"
 
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
@@ -17,12 +18,57 @@ func (h *handler) Open(_ <-chan struct{}, in *gofuse.OpenIn, out *gofuse.OpenOut
 		return h.openReport(r, in, out)
 	}
 	ino := node(&in.InHeader)
-	f, err := h.fs.Open(ino, in.Flags&syscall.O_ACCMODE != syscall.O_RDONLY)
+	writable := in.Flags&syscall.O_ACCMODE != syscall.O_RDONLY
+	f, err := h.fs.Open(ino, writable)
 	if err != nil {
 		return h.status(err)
 	}
-	out.Fh, out.OpenFlags = h.files.add(f, ino), h.caching(in.Flags)
+	out.OpenFlags = h.caching(in.Flags)
+	if writable {
+		mayMap, err := h.admitWriter(f, ino, in.Flags)
+		if err != nil {
+			_ = f.Close() // Nothing was written.
+			return h.status(err)
+		}
+		if !mayMap {
+			out.OpenFlags |= gofuse.FOPEN_DIRECT_IO // The kernel then fails a shared mapping with ENODEV.
+		}
+	}
+	out.Fh = h.files.add(f, ino)
 	return gofuse.OK
+}
+
+// admitWriter refuses to open a file for writing if its flags forbid that. Otherwise it reports whether what is written
+// through a shared mapping of the file would be kept.
+func (h *handler) admitWriter(f vfs.File, ino vfs.Ino, openFlags uint32) (mayMap bool, err error) {
+	var otherWriter bool
+	if openFlags&syscall.O_ACCMODE == syscall.O_RDWR && h.caching(openFlags)&gofuse.FOPEN_DIRECT_IO == 0 {
+		otherWriter, err = h.hasOtherWriter(f)
+		if err != nil {
+			return false, err
+		}
+	}
+	flags, err := h.flags(ino)
+	appendOnly := flags&vfs.FlagAppendOnly != 0
+	if flags&vfs.FlagImmutable != 0 || appendOnly && openFlags&syscall.O_APPEND == 0 {
+		return false, vfs.ErrProtected
+	}
+	return !otherWriter && !appendOnly, err
+}
+
+// hasOtherWriter reports whether another session had a file open for writing first. It gives that session a moment to
+// say that it has closed the file, since a kernel reports that only after close(2) has returned.
+func (h *handler) hasOtherWriter(f vfs.File) (bool, error) {
+	if !h.fs.Shared() {
+		return false, nil
+	}
+	for pause := time.Millisecond; ; pause *= 2 {
+		attr, err := h.fs.watch(f.Stat)
+		if err != nil || !attr.OtherWriter || pause > releaseGrace/4 {
+			return attr.OtherWriter, err
+		}
+		time.Sleep(pause)
+	}
 }
 
 // caching returns the cache flags for a file that is being opened. Appends bypass the page cache, which would split an
@@ -36,7 +82,7 @@ func (h *handler) caching(openFlags uint32) uint32 {
 }
 
 func (h *handler) Create(_ <-chan struct{}, in *gofuse.CreateIn, name string, out *gofuse.CreateOut) gofuse.Status {
-	f, attr, err := h.fs.Create(node(&in.InHeader), name, vfs.Spec{Mode: in.Mode, UID: in.Uid, GID: in.Gid})
+	f, attr, err := h.fs.Create(node(&in.InHeader), name, specOf(&in.InHeader, in.Mode, in.Umask))
 	if errors.Is(err, vfs.ErrExists) && in.Flags&syscall.O_EXCL == 0 {
 		// Another mount has just made the file. ESTALE makes the kernel look it up again, check permission, and open
 		// it.

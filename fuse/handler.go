@@ -22,10 +22,23 @@ const (
 	ioSize = 128 << 10
 )
 
+// capabilities are the features of FUSE that the handler needs, if the kernel has them.
+//
+// DIRECT_IO_ALLOW_MMAP must not be among them, since bypassing the cache is the only way to refuse a shared mapping.
+const capabilities = gofuse.CAP_HANDLE_KILLPRIV_V2 | // This saves a round trip before each write.
+	gofuse.CAP_ASYNC_DIO | // This lets a loop device queue requests.
+	gofuse.CAP_POSIX_ACL |
+	gofuse.CAP_DONT_MASK | // A default ACL takes the place of the umask, so the kernel must not apply that.
+	gofuse.CAP_SETXATTR_EXT | // This says when an ACL must clear the setgid bit.
+	capSyncFS
+
+// capSyncFS is FUSE_HAS_SYNCFS, which has the kernel pass on sync(2) and syncfs(2). Only root is offered it.
+const capSyncFS = 1 << 43
+
 // handler answers the kernel's requests.
 type handler struct {
 	gofuse.RawFileSystem // It answers ENOSYS to the other requests, which the kernel then stops sending.
-	fs                   vfs.FileSystem
+	fs                   *xattrCache
 	cacheTime            time.Duration
 	files                fileTable
 	reports              reportTable
@@ -38,7 +51,7 @@ type handler struct {
 
 func newHandler(fs vfs.FileSystem, log *slog.Logger) *handler {
 	h := &handler{
-		RawFileSystem: gofuse.NewDefaultRawFileSystem(), fs: fs, log: log,
+		RawFileSystem: gofuse.NewDefaultRawFileSystem(), fs: &xattrCache{FileSystem: fs}, log: log,
 		logged:    rate.Sometimes{Interval: time.Second},
 		cacheTime: cmp.Or(fs.CacheTime(), longestCacheTime),
 	}
@@ -99,7 +112,7 @@ func (h *handler) GetAttr(_ <-chan struct{}, in *gofuse.GetAttrIn, out *gofuse.A
 	}
 	if in.Flags()&gofuse.FUSE_GETATTR_FH != 0 {
 		if f := h.files.get(in.Fh()); f != nil {
-			attr, err := f.Stat()
+			attr, err := h.fs.watch(f.Stat)
 			return h.replyAttr(out, attr, err)
 		}
 	}
@@ -114,6 +127,8 @@ func (h *handler) SetAttr(_ <-chan struct{}, in *gofuse.SetAttrIn, out *gofuse.A
 		// Before it lets a setuid file be written, the kernel sends a request that sets nothing.
 		DropSetID: in.Valid&gofuse.FATTR_KILL_SUIDGID != 0 || in.Valid&^(gofuse.FATTR_FH|gofuse.FATTR_CTIME) == 0,
 	}
+	const bothNow = gofuse.FATTR_ATIME_NOW | gofuse.FATTR_MTIME_NOW
+	change.Touch = in.Valid&bothNow == bothNow
 	if size, ok := in.GetSize(); ok {
 		change.Size = new(int64(size))
 	}

@@ -51,10 +51,8 @@ func newLoop(dev *device, h *handler, opts Options) *loop {
 	l.protocol = gofuse.NewProtocolServer(h, &gofuse.MountOptions{
 		MaxWrite: l.maxRequest, MaxBackground: maxBackground,
 		EnableLocks: true, EnableSymlinkCaching: true, ExplicitDataCacheControl: true,
-		ExtraCapabilities: gofuse.CAP_HANDLE_KILLPRIV_V2 | // This saves a round trip before each write.
-			gofuse.CAP_ASYNC_DIO | // This lets a loop device queue requests.
-			gofuse.CAP_DIRECT_IO_ALLOW_MMAP,
-		Logger: slog.NewLogLogger(opts.Log.Handler(), slog.LevelDebug),
+		ExtraCapabilities: capabilities,
+		Logger:            slog.NewLogLogger(opts.Log.Handler(), slog.LevelDebug),
 		// After a panic the trees in memory cannot be trusted, but the journal can, so the process must end.
 		PanicHandler: func(cause any) gofuse.Status { panic(cause) },
 	})
@@ -175,7 +173,7 @@ func (l *loop) answer(q request, weight int) (alone, stay bool) {
 
 // handle writes the reply into out and returns it. It is empty if the request takes none.
 func (l *loop) handle(q request, out []byte) []byte {
-	n, status := l.protocol.HandleRequest([][]byte{q}, [][]byte{out})
+	n, status := l.protocol.HandleRequest([][]byte{q.forParser()}, [][]byte{out})
 	if !status.Ok() {
 		refusal := gofuse.OutHeader{Status: -int32(status), Unique: q.id()}
 		refusal.Length = uint32(binary.Size(refusal))

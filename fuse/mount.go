@@ -43,6 +43,7 @@ type Options struct {
 type Mount struct {
 	entry  *mountinfo.Info // its line in the mount table, as it was when mounted
 	fs     vfs.FileSystem
+	loop   *loop
 	device atomic.Pointer[device] // nil until the kernel has agreed on the protocol
 
 	released chan struct{} // closed when the kernel lets go
@@ -83,6 +84,7 @@ func (m *Mount) start(dir string, opts Options) error {
 		dev.close()
 		return errors.Join(err, mountpoint.Unmount(dir, true))
 	}
+	m.loop = l
 	m.device.Store(dev)
 	go func() {
 		l.serve()

@@ -25,19 +25,25 @@ func (h *handler) Lookup(_ <-chan struct{}, in *gofuse.InHeader, name string, ou
 	return h.status(err)
 }
 
+// specOf describes an inode that the caller of a request is making.
+func specOf(in *gofuse.InHeader, mode, umask uint32) vfs.Spec {
+	return vfs.Spec{Mode: mode &^ umask, Masked: mode & umask, UID: in.Uid, GID: in.Gid}
+}
+
 func (h *handler) make(in *gofuse.InHeader, name string, spec vfs.Spec, out *gofuse.EntryOut) gofuse.Status {
-	spec.UID, spec.GID = in.Uid, in.Gid
 	attr, err := h.fs.Make(node(in), name, spec)
 	h.fillEntry(out, attr)
 	return h.status(err)
 }
 
 func (h *handler) Mknod(_ <-chan struct{}, in *gofuse.MknodIn, name string, out *gofuse.EntryOut) gofuse.Status {
-	return h.make(&in.InHeader, name, vfs.Spec{Mode: in.Mode, Device: in.Rdev}, out)
+	spec := specOf(&in.InHeader, in.Mode, in.Umask)
+	spec.Device = in.Rdev
+	return h.make(&in.InHeader, name, spec, out)
 }
 
 func (h *handler) Mkdir(_ <-chan struct{}, in *gofuse.MkdirIn, name string, out *gofuse.EntryOut) gofuse.Status {
-	return h.make(&in.InHeader, name, vfs.Spec{Mode: syscall.S_IFDIR | in.Mode}, out)
+	return h.make(&in.InHeader, name, specOf(&in.InHeader, syscall.S_IFDIR|in.Mode, in.Umask), out)
 }
 
 func (h *handler) Symlink(
@@ -46,7 +52,9 @@ func (h *handler) Symlink(
 	target, name string,
 	out *gofuse.EntryOut,
 ) gofuse.Status {
-	return h.make(in, name, vfs.Spec{Mode: syscall.S_IFLNK | 0o777, Target: target}, out)
+	spec := specOf(in, syscall.S_IFLNK|0o777, 0)
+	spec.Target = target
+	return h.make(in, name, spec, out)
 }
 
 func (h *handler) Link(_ <-chan struct{}, in *gofuse.LinkIn, name string, out *gofuse.EntryOut) gofuse.Status {
@@ -67,6 +75,9 @@ var renameModes = map[uint32]vfs.RenameMode{
 	0:                     vfs.RenameReplace,
 	unix.RENAME_NOREPLACE: vfs.RenameNoReplace,
 	unix.RENAME_EXCHANGE:  vfs.RenameExchange,
+	unix.RENAME_WHITEOUT:  vfs.RenameWhiteout,
+
+	unix.RENAME_WHITEOUT | unix.RENAME_NOREPLACE: vfs.RenameWhiteoutNoReplace,
 }
 
 func (h *handler) Rename(_ <-chan struct{}, in *gofuse.RenameIn, from, to string) gofuse.Status {

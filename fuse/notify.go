@@ -12,6 +12,7 @@ type kernelCache Mount
 // InvalidateInode has the kernel drop an inode's attributes and all of its pages.
 func (k *kernelCache) InvalidateInode(ino vfs.Ino) {
 	if dev := k.device.Load(); dev != nil {
+		k.loop.handler.fs.forget(ino)
 		dev.notify(gofuse.NOTIFY_INVAL_INODE, gofuse.NotifyInvalInodeOut{Ino: uint64(ino)}, "")
 	}
 }

@@ -15,9 +15,11 @@ const (
 	opListXattr   = 23
 	opReadDir     = 28
 	opReleaseDir  = 29
+	opFsyncDir    = 30
 	opIoctl       = 39
 	opBatchForget = 42
 	opReadDirPlus = 44
+	opSyncFS      = 50
 )
 
 const (
@@ -40,6 +42,20 @@ func (q request) isForget() bool { return q.opcode() == opForget || q.opcode() =
 // isAwaited reports whether a program waits for the reply. It does not for a forget or a release.
 func (q request) isAwaited() bool {
 	return !q.isForget() && q.opcode() != opRelease && q.opcode() != opReleaseDir
+}
+
+// forParser returns the request in a form that go-fuse knows. That makes a SYNCFS an FSYNCDIR, which syncs the whole
+// disk too.
+func (q request) forParser() request {
+	if q.opcode() != opSyncFS {
+		return q
+	}
+	const headerSize, fsyncSize = 40, 16
+	fsync := make(request, headerSize+fsyncSize)
+	copy(fsync[:headerSize], q)
+	binary.NativeEndian.PutUint32(fsync, uint32(len(fsync)))
+	binary.NativeEndian.PutUint32(fsync[4:], opFsyncDir)
+	return fsync
 }
 
 // replyData returns the most data that the request's reply may carry.

@@ -1,6 +1,7 @@
 package fuse
 
 import (
+	"errors"
 	"strings"
 
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
@@ -9,9 +10,11 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// supported reports whether an extended attribute may be stored. ACLs and the other "system." attributes may not, since
-// they would not be enforced, and cp and tar would then skip the chmod that they otherwise fall back on.
-func supported(name string) bool { return !strings.HasPrefix(name, "system.") }
+func isACL(name string) bool { return name == vfs.AccessACL || name == vfs.DefaultACL }
+
+// supported reports whether programs may use an extended attribute. Other "system." attributes, such as NFSv4 ACLs,
+// would not be enforced, and cp and tar would then skip the chmod that they otherwise fall back on.
+func supported(name string) bool { return isACL(name) || !strings.HasPrefix(name, "system.") }
 
 // replyBytes copies a value into the reply. It returns only the size if the caller's buffer is too small.
 func replyBytes(dest, value []byte) (uint32, gofuse.Status) {
@@ -39,7 +42,7 @@ func (h *handler) ListXAttr(_ <-chan struct{}, in *gofuse.InHeader, dest []byte)
 	}
 	var list []byte
 	for _, name := range names {
-		if in.Uid == 0 || !strings.HasPrefix(name, "trusted.") {
+		if supported(name) && (in.Uid == 0 || !strings.HasPrefix(name, "trusted.")) {
 			list = append(append(list, name...), 0)
 		}
 	}
@@ -53,19 +56,38 @@ var xattrModes = map[uint32]vfs.XattrMode{
 }
 
 func (h *handler) SetXAttr(_ <-chan struct{}, in *gofuse.SetXAttrIn, name string, value []byte) gofuse.Status {
-	mode, ok := xattrModes[in.Flags]
-	if !ok {
+	ino := node(&in.InHeader)
+	mode, known := xattrModes[in.Flags]
+	switch {
+	case !known:
 		return gofuse.EINVAL
+	case !supported(name):
+		return gofuse.ENOTSUP
+	case name == vfs.AccessACL && in.SetXAttrFlags&gofuse.SETXATTR_ACL_KILL_SGID != 0:
+		return h.setEnforced(ino, name, value, vfs.XattrDropSetGID)
+	case isACL(name):
+		return h.setEnforced(ino, name, value, vfs.XattrEnforced)
 	}
-	if !supported(name) {
+	return h.status(h.fs.SetXattr(ino, name, value, mode))
+}
+
+// setEnforced sets an ACL or flags. The kernel has checked that the request makes sense, so if the server finds it
+// invalid, the server does not support it.
+func (h *handler) setEnforced(ino vfs.Ino, name string, value []byte, mode vfs.XattrMode) gofuse.Status {
+	err := h.fs.SetXattr(ino, name, value, mode)
+	if errors.Is(err, vfs.ErrInvalid) {
 		return gofuse.ENOTSUP
 	}
-	return h.status(h.fs.SetXattr(node(&in.InHeader), name, value, mode))
+	return h.status(err)
 }
 
 func (h *handler) RemoveXAttr(_ <-chan struct{}, in *gofuse.InHeader, name string) gofuse.Status {
 	if !supported(name) {
 		return gofuse.ENOTSUP
 	}
-	return h.status(h.fs.RemoveXattr(node(in), name))
+	err := h.fs.RemoveXattr(node(in), name)
+	if isACL(name) && errors.Is(err, vfs.ErrNoXattr) { // As on ext4, an ACL that is missing can be removed.
+		return gofuse.OK
+	}
+	return h.status(err)
 }

@@ -94,6 +94,7 @@ var codes = []struct {
 	{kind: engine.ErrDenied, code: codeAccessDenied},
 	{kind: engine.ErrReadOnly, code: codeAccessDenied},
 	{kind: engine.ErrRetained, code: codeAccessDenied},
+	{kind: engine.ErrProtected, code: codeAccessDenied},
 	{kind: engine.ErrQuota, code: codeQuota},
 	{engine.ErrNoSpace, codeNoSpace, "the disk, or the server, is full"},
 	{engine.ErrFenced, codeUnavailable, "another server has taken the disk over"},

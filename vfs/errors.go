@@ -68,3 +68,6 @@ var (
 	ErrNoLocks      = errs.ErrNoLocks      // ENOLCK
 	ErrDeadlock     = errs.ErrDeadlock     // EDEADLK
 )
+
+// ErrProtected is the ErrNotPermitted of a change that FlagImmutable or FlagAppendOnly forbids.
+var ErrProtected = errs.New(ErrNotPermitted, "the file or its directory is immutable or append-only; see chattr(1)")

@@ -39,6 +39,12 @@ type Attr struct {
 	Allocated int64 // bytes that are not holes
 
 	Accessed, Modified, Changed, Born time.Time
+
+	// NoXattrs is set if the inode is known to have no extended attributes, and so no ACL and no flags.
+	NoXattrs bool
+	// OtherWriter is set only by File.Stat. It says that another session had the file open for writing first, and still
+	// has. That session's kernel may have mapped the file, and would then write its own pages over this session's.
+	OtherWriter bool
 }
 
 // Type returns the mode's type bits.
@@ -55,6 +61,8 @@ type AttrChange struct {
 	Accessed, Modified *time.Time
 	// DropSetID clears the setuid and setgid bits, as a change by an unprivileged user must.
 	DropSetID bool
+	// Touch says that the times are the present, to which even an append-only inode may be set.
+	Touch bool
 }
 
 // Spec describes an inode to make.
@@ -63,6 +71,9 @@ type Spec struct {
 	UID, GID uint32
 	Device   uint32 // for a device node
 	Target   string // for a symbolic link
+	// Masked are the permission bits that the caller's umask has taken out of Mode. They count after all in a directory
+	// that has a default ACL, which takes the place of the umask.
+	Masked uint32
 }
 
 // Cookie is an entry's position in its directory's listing. It stays valid whatever else is added or removed, and
@@ -92,19 +103,12 @@ type DirPage struct {
 // RenameMode says what a rename does when the new name is taken.
 type RenameMode int
 
-// These are the modes of renameat2(2).
+// These are the modes of renameat2(2). A whiteout is the character device 0:0, which a rename leaves at the old name
+// for overlayfs.
 const (
 	RenameReplace RenameMode = iota
 	RenameNoReplace
 	RenameExchange
-)
-
-// XattrMode says whether an extended attribute may or must exist already.
-type XattrMode int
-
-// These are the modes of setxattr(2).
-const (
-	XattrAny XattrMode = iota
-	XattrCreate
-	XattrReplace
+	RenameWhiteout
+	RenameWhiteoutNoReplace
 )

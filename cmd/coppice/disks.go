@@ -23,8 +23,8 @@ func (a *app) create() *cobra.Command {
 
 --from fills it first. A folder or a tar archive (plain, gzip, zstd, xz or bzip2; '-' reads stdin)
 makes a files disk. A raw image makes a block disk, of the image's size unless --block gives a
-larger one. If the import fails, or its input is cut short, no disk is made. ACLs are not kept: each
-path that had one is named, and its mode is narrowed so that nobody gains access.
+larger one. If the import fails, or its input is cut short, no disk is made. POSIX ACLs are kept. A
+path with any other ACL is named, and its mode is narrowed so that nobody gains access.
 
 --link makes it a view of an existing bucket, and copies nothing. Objects are read when they are
 needed, and changes are written back as plain objects.`,

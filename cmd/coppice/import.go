@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/disk/acl"
 	"github.com/coppicefs/coppice/internal/protocol/result"
 	"github.com/coppicefs/coppice/internal/protocol/transfer"
 )
@@ -38,7 +39,8 @@ func warnOfDroppedACLs(imported result.Imported) {
 			outcome += "; new files in it will follow the umask"
 		}
 		kinds := strings.Join(d.Kinds, " and ")
-		warn(fmt.Errorf("the %s ACL of %q, since disks store no ACLs; %s", kinds, d.Path, outcome))
+		warn(fmt.Errorf("the %s ACL of %q, since disks store only POSIX ACLs, of up to %d entries whose names are known "+
+			"here; %s", kinds, d.Path, acl.MaxEntries, outcome))
 	}
 	if imported.DroppedACLCount > mostNamed {
 		warn(fmt.Errorf("the ACLs of %d more paths", imported.DroppedACLCount-mostNamed))

@@ -257,3 +257,22 @@ func BenchmarkDiffOfOneChange(b *testing.B) {
 		diff(base, next)
 	}
 }
+
+func TestAMergeCarriesACLsAndFlags(t *testing.T) {
+	base := newBase(t)
+	ours, theirs := base.Branch(), base.Branch()
+	list := fstest.SharedWith(9, 0o660)
+	for _, name := range []string{"a", "b"} {
+		require.NoError(t, theirs.SetXattr(name, vfs.AccessACL, list.Encode()))
+	}
+	require.NoError(t, theirs.SetXattr("dir", vfs.DefaultACL, list.Encode()))
+	theirs.WriteFile("dir/new", "")
+	require.NoError(t, theirs.SetXattr("dir/c", vfs.FlagsXattr, vfs.FlagImmutable.Encode()))
+	require.NoError(t, ours.SetXattr("b", vfs.AccessACL, fstest.SharedWith(8, 0o660).Encode()))
+
+	require.Equal(t, []string{"b: we modified, they modified"}, merge(base, ours, theirs, compare.Ours))
+	require.Equal(t, []string{"modified b xattrs"}, diff(ours, theirs))
+	require.Equal(t, list, ours.ACL("a", vfs.AccessACL))
+	require.Equal(t, fstest.SharedWith(9, 0o640), ours.ACL("dir/new", vfs.AccessACL))
+	require.ErrorIs(t, ours.Remove("dir/c"), vfs.ErrProtected)
+}

@@ -57,7 +57,11 @@ func (j *job) renameForConflict(ino filesys.Ino, key string, known *record.Known
 
 // editAndRestart makes a change that sessions can see, and returns errRestart once it has.
 func (j *job) editAndRestart(operate func(*filesys.Txn) error) error {
-	if err := j.editAs(Change{Effect: LocalChange}, operate); err != nil {
+	despiteFlags := func(t *filesys.Txn) error {
+		t.IgnoresFlags = true
+		return operate(t)
+	}
+	if err := j.editAs(Change{Effect: LocalChange}, despiteFlags); err != nil {
 		return err
 	}
 	return errRestart

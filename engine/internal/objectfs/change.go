@@ -134,7 +134,13 @@ func (t *Txn) supersede(h history) (version, error) {
 		if err != nil {
 			return next, err
 		}
-		setAccess(kept, accessOf(h.file.Attr))
+		present, err := t.accessOf(&h.file.Inode)
+		if err != nil {
+			return next, err
+		}
+		if err := t.setAccess(kept, present); err != nil {
+			return next, err
+		}
 	}
 	if !next.null || !h.kept.exists() {
 		return next, nil
@@ -155,7 +161,9 @@ func (t *Txn) keep(objectKey string, ver version, c content, lock ObjectLock) (v
 
 	n := t.fs.NewHidden()
 	if c.access != nil {
-		setAccess(n, *c.access)
+		if err := t.setAccess(n, *c.access); err != nil {
+			return 0, err
+		}
 	}
 	ver.ino = n.Ino
 	t.putVersion(objectKey, ver)
@@ -285,6 +293,11 @@ func (t *Txn) SetTags(objectKey, id string, tags []Pair) (Object, error) {
 	o, err := t.describe(h, ver)
 	if err != nil || o.DeleteMarker {
 		return o, err
+	}
+	if o.Latest {
+		if err := t.fs.CheckChange(&h.file.Inode); err != nil {
+			return o, err
+		}
 	}
 	value, err := t.storePairs(tags)
 	if err != nil {

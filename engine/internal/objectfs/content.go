@@ -7,6 +7,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/disk/acl"
 	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
@@ -70,8 +71,8 @@ type content struct {
 	metadata Metadata
 	label    *record.Label
 	modified time.Time
-	// access is the owner and permissions. It is nil for new content, and for a directory.
-	access *vfs.Spec
+	// access is nil for new content, and for a directory.
+	access *access
 }
 
 // contentOf returns the content of a file or a kept version, without its lock.
@@ -83,7 +84,11 @@ func (v View) contentOf(ino vfs.Ino) (content, error) {
 	c := content{label: l.label, modified: l.Modified}
 	c.label.Lock, c.label.Kept = nil, 0
 	if !l.IsDir() {
-		c.access = new(accessOf(l.Attr))
+		a, err := v.accessOf(&l.Inode)
+		if err != nil {
+			return content{}, err
+		}
+		c.access = &a
 	}
 	c.metadata, err = v.metadataOf(l)
 	if err != nil {
@@ -117,10 +122,21 @@ func (t *Txn) fill(n *filesys.Inode, c content, kept vfs.Ino, lock *record.Lock)
 	return t.fs.Splice(n, 0, c.Size, c.Extents)
 }
 
-// accessOf returns the owner and permissions that a file passes on to its versions, and to what replaces it.
-func accessOf(a vfs.Attr) vfs.Spec { return vfs.Spec{Mode: a.Mode & 0o777, UID: a.UID, GID: a.GID} }
+// access is the owner, permissions and ACL that a file passes on to its versions, and to what replaces it.
+type access struct {
+	vfs.Spec
+	acl acl.ACL
+}
 
-func setAccess(n *filesys.Inode, s vfs.Spec) { n.Mode, n.UID, n.GID = n.Type()|s.Mode, s.UID, s.GID }
+func (v View) accessOf(n *filesys.Inode) (access, error) {
+	list, err := v.AccessACL(n)
+	return access{vfs.Spec{Mode: n.Mode & 0o777, UID: n.UID, GID: n.GID}, list}, err
+}
+
+func (t *Txn) setAccess(n *filesys.Inode, a access) error {
+	n.Mode, n.UID, n.GID = n.Type()|a.Mode, a.UID, a.GID
+	return t.fs.PutAccessACL(n, a.acl)
+}
 
 // Template is a file's ETag, headers, tags and parts, which a merge copies to a file of another tree.
 type Template struct{ content content }

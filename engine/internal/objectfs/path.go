@@ -1,6 +1,7 @@
 package objectfs
 
 import (
+	"errors"
 	"strings"
 	"syscall"
 	"unicode/utf8"
@@ -115,18 +116,28 @@ func (v View) dirIsObject(dir vfs.Ino) (bool, error) {
 	return err == nil, err
 }
 
-// accessAt returns the owner and permissions for a new file. They are those of the file that it replaces, or else
-// those of its content, or else it belongs to the directory's owner.
-func (v View) accessAt(l location, c content) (vfs.Spec, error) {
+// umask is what new files and directories lack, unless a default ACL takes its place.
+const umask = 0o022
+
+// accessAt returns the access to a new file. It is that of the file that it replaces, or else that of its content. Or
+// else the file belongs to the directory's owner, and follows the directory's default ACL.
+func (v View) accessAt(l location, c content) (access, error) {
+	var n filesys.Inode
 	if l.entry.Type == syscall.S_IFREG {
-		old, err := v.Stat(l.entry.Ino)
-		return accessOf(old), err
+		if err := v.Load(l.entry.Ino, &n); err != nil {
+			return access{}, err
+		}
+		return v.accessOf(&n)
 	}
 	if c.access != nil {
 		return *c.access, nil
 	}
-	dir, err := v.Stat(l.dir())
-	return vfs.Spec{Mode: 0o644, UID: dir.UID, GID: dir.GID}, err
+	if err := v.Load(l.dir(), &n); err != nil {
+		return access{}, err
+	}
+	heritage, err := v.HeritageOf(&n)
+	mode, list := heritage.Access(0o666&^umask, umask)
+	return access{vfs.Spec{Mode: mode, UID: n.UID, GID: n.GID}, list}, err
 }
 
 // install puts a new file at a location, or makes the directory there an object. Kept is the inode of the kept
@@ -144,7 +155,7 @@ func (t *Txn) install(l location, c content, kept vfs.Ino) error {
 		return t.fill(dir, c, kept, nil)
 	}
 
-	spec, err := t.accessAt(l, c)
+	access, err := t.accessAt(l, c)
 	if err != nil {
 		return err
 	}
@@ -153,18 +164,28 @@ func (t *Txn) install(l location, c content, kept vfs.Ino) error {
 		if err != nil {
 			return err
 		}
-		if err := t.fs.UnlinkEntry(dir, l.entry, false); err != nil {
+		if err := t.unlinkFile(dir, l.entry); err != nil {
 			return err
 		}
 		if old.Type() == syscall.S_IFREG {
 			t.raiseLimit(old.Allocated)
 		}
 	}
-	file, err := t.fs.AddInode(dir, vfs.DirEntry{Name: l.name, Cookie: l.entry.Cookie}, spec)
+	file, err := t.fs.AddInode(dir, vfs.DirEntry{Name: l.name, Cookie: l.entry.Cookie}, access.Spec)
 	if err != nil {
 		return err
 	}
+	if err := t.fs.PutAccessACL(file, access.acl); err != nil {
+		return err
+	}
 	return t.fill(file, c, kept, nil)
+}
+
+func (t *Txn) unlinkFile(dir *filesys.Inode, e vfs.DirEntry) error {
+	if err := t.fs.CheckUnlink(dir, e.Ino); err != nil {
+		return err
+	}
+	return t.fs.UnlinkEntry(dir, e, false)
 }
 
 // makeDirs makes the directories that are missing on the way to a location, and returns the deepest one.
@@ -173,10 +194,20 @@ func (t *Txn) makeDirs(l location) (*filesys.Inode, error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := t.fs.CheckGrow(dir); err != nil {
+		return nil, err
+	}
+	heritage, err := t.HeritageOf(dir)
+	if err != nil {
+		return nil, err
+	}
 	for _, name := range l.missing {
-		spec := vfs.Spec{Mode: syscall.S_IFDIR | 0o755, UID: dir.UID, GID: dir.GID}
+		spec := vfs.Spec{Mode: syscall.S_IFDIR | 0o777&^umask, UID: dir.UID, GID: dir.GID}
 		dir, err = t.fs.AddInode(dir, vfs.DirEntry{Name: name}, spec)
 		if err != nil {
+			return nil, err
+		}
+		if err := t.fs.Inherit(dir, heritage, umask); err != nil {
 			return nil, err
 		}
 		MarkImplied(t.fs, dir.Ino)
@@ -190,9 +221,12 @@ func (t *Txn) uninstall(l location) error {
 	if err != nil {
 		return err
 	}
+	if err := t.fs.CheckChange(dir); err != nil {
+		return err
+	}
 	switch {
 	case l.name != "":
-		if err := t.fs.UnlinkEntry(dir, l.entry, false); err != nil {
+		if err := t.unlinkFile(dir, l.entry); err != nil {
 			return err
 		}
 	case dir.Size > 0: // The directory stays for its entries, but is no longer an object.
@@ -206,6 +240,13 @@ func (t *Txn) uninstall(l location) error {
 			return err
 		}
 		dir, err = t.fs.EditDir(l.dirs[i-1].Ino)
+		if err != nil {
+			return err
+		}
+		err = t.fs.CheckUnlink(dir, l.dirs[i].Ino)
+		if errors.Is(err, vfs.ErrProtected) && !isTheObject { // The empty directory stays.
+			return nil
+		}
 		if err != nil {
 			return err
 		}

@@ -27,6 +27,7 @@ type File struct {
 	writable    bool
 	ownsSession bool   // Closing the file closes its session.
 	handle      uint64 // a remote client's number for the file
+	writerRank  uint64 // see rankWriter
 	ahead       readAhead
 	virtual     *virtualFile // set for a file under DotDir
 
@@ -121,6 +122,7 @@ func (s *Session) openFile(attr vfs.Attr, writable bool) *File {
 	}
 	v.open[f.ino] = append(v.open[f.ino], f)
 	if writable {
+		f.rankWriter()
 		s.noteOpenFile(f.ino)
 	}
 	return f
@@ -217,7 +219,9 @@ func (f *File) Stat() (vfs.Attr, error) {
 		return f.virtual.attr, f.err()
 	}
 	return read(f.ended, f.session, func(view filesys.View) (vfs.Attr, error) {
-		return f.session.volume.withImageSize(view.Stat(f.ino))
+		attr, err := f.session.volume.withImageSize(view.Stat(f.ino))
+		attr.OtherWriter = f.hasOtherWriter()
+		return attr, err
 	})
 }
 

@@ -256,6 +256,9 @@ func (s *Session) setAttr(ino vfs.Ino, c vfs.AttrChange, attr *vfs.Attr) func(*f
 
 // SetXattr sets an extended attribute.
 func (s *Session) SetXattr(ino vfs.Ino, name string, value []byte, mode vfs.XattrMode) error {
+	if name == vfs.FlagsXattr && s.volume.IsBlock() { // A write to an image does not read its inode.
+		return errs.New(errs.ErrInvalid, "a block disk's files cannot have flags")
+	}
 	return s.Change(journal.UserData, func(t *filesys.Txn) error { return t.SetXattr(ino, name, value, mode) })
 }
 

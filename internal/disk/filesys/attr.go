@@ -14,6 +14,9 @@ func (t *Txn) SetAttr(ino Ino, c AttrChange) (Attr, error) {
 	if err != nil {
 		return Attr{}, err
 	}
+	if err := t.checkSetAttr(n, c); err != nil {
+		return Attr{}, err
+	}
 	if c.Size != nil {
 		if err := t.truncate(n, *c.Size); err != nil {
 			return Attr{}, err

@@ -29,6 +29,9 @@ func (t *Txn) EditFile(ino Ino, dropSetID bool) (Content, error) {
 	if err := RequireFile(n.Attr); err != nil {
 		return Content{}, err
 	}
+	if err := t.CheckGrow(n); err != nil {
+		return Content{}, err
+	}
 	n.noteWrite(t.Now)
 	mode := n.Mode
 	if dropSetID {
@@ -67,6 +70,15 @@ func (c Content) Extend(size int64) error {
 	return CheckSpan(size, 0)
 }
 
+// changeFrom says where a change starts. It must be called before the size changes.
+func (c Content) changeFrom(offset int64) error {
+	if offset >= c.n.Size {
+		return nil
+	}
+	c.n.noteSpan(offset)
+	return c.t.CheckChange(c.n)
+}
+
 // Write places data that was just added to the journal at offset.
 func (c Content) Write(offset int64, data []address.Range) error {
 	c.t.Fresh = data[0]
@@ -76,7 +88,9 @@ func (c Content) Write(offset int64, data []address.Range) error {
 		extents[i] = Extent{From: end, To: end + r.Len, Data: r}
 		end += r.Len
 	}
-	c.n.noteSpan(offset)
+	if err := c.changeFrom(offset); err != nil {
+		return err
+	}
 	if err := c.Extend(end); err != nil {
 		return err
 	}
@@ -85,15 +99,22 @@ func (c Content) Write(offset int64, data []address.Range) error {
 
 // Punch makes a span a hole.
 func (c Content) Punch(from, to int64) error {
-	c.n.noteSpan(from)
+	if err := c.changeFrom(from); err != nil {
+		return err
+	}
 	return c.t.Splice(c.n, from, to, nil)
 }
 
 // Allocate turns the holes in a span, or the whole span if all is set, into allocated zeros, which take no space. It
 // may stop early, and returns the offset that it has reached.
 func (c Content) Allocate(from, to int64, all bool) (int64, error) {
+	if err := c.checkRoom(from, to); err != nil {
+		return from, err
+	}
 	if all {
-		c.n.noteSpan(from)
+		if err := c.changeFrom(from); err != nil {
+			return from, err
+		}
 		return to, c.t.Splice(c.n, from, to, []Extent{{From: from, To: to}})
 	}
 	holes := 0
@@ -114,6 +135,29 @@ func (c Content) Allocate(from, to int64, all bool) (int64, error) {
 	}
 	fill(to)
 	return to, err
+}
+
+// checkRoom refuses to allocate a span if the disk's size would not let the span be written now, or would never let all
+// that the file has allocated be written.
+func (c Content) checkRoom(from, to int64) error {
+	t := c.t
+	unwritten, holes := to-from, to-from
+	fits := func() bool {
+		return (unwritten == 0 || t.Tree.Mapped()+unwritten <= t.Limit) && (holes == 0 || c.n.Allocated+holes <= t.Limit)
+	}
+	if t.Limit == 0 || fits() {
+		return nil
+	}
+	err := t.Extents(c.n.Ino, from, to, func(e Extent) bool {
+		e = e.Clip(from, to)
+		unwritten -= e.Data.Len
+		holes -= e.To - e.From
+		return !fits()
+	})
+	if err == nil && !fits() {
+		return errs.New(errs.ErrNoSpace, "the disk has no room for that allocation; resize it or delete files")
+	}
+	return err
 }
 
 // Copy makes up to n bytes at offset share the extents of a span of source, and returns how many bytes it has shared.
@@ -138,7 +182,9 @@ func (c Content) Copy(offset int64, source Ino, from, n int64) (int64, error) {
 	if notImported != nil {
 		return 0, notImported
 	}
-	c.n.noteSpan(offset)
+	if err := c.changeFrom(offset); err != nil {
+		return 0, err
+	}
 	if err := c.Extend(offset + n); err != nil {
 		return 0, err
 	}

@@ -83,3 +83,20 @@ func TestAWriteDropsFileCapabilitiesButNoOtherAttribute(t *testing.T) {
 	require.Equal(t, long, fstest.Must(fstest.Must(fs.View().Xattr(ino, "user.note")).Read(fs.Data)))
 	require.NoError(t, fs.Audit())
 }
+
+func TestAnAllocationMustFitTheDisk(t *testing.T) {
+	fs := fstest.New(t)
+	fs.Limit = 100
+	fs.WriteFile("other", "0123456789")
+	file := fs.WriteFile("file", "0123456789")
+	allocate := func(from, to int64) error {
+		return fs.Edit(func(t *filesys.Txn) error {
+			return failure(fstest.Must(t.EditFile(file, false)).Allocate(from, to, false))
+		})
+	}
+	require.ErrorIs(t, allocate(0, 91), errs.ErrNoSpace)
+	require.NoError(t, allocate(0, 90))
+	require.ErrorIs(t, allocate(90, 101), errs.ErrNoSpace, "the file as a whole could never be written")
+	fs.Limit = 5
+	require.NoError(t, allocate(0, 10), "the span needs nothing more")
+}

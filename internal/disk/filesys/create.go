@@ -17,7 +17,7 @@ func (t *Txn) Format(uid, gid uint32) {
 
 // allocate makes an inode that has no links yet.
 func (t *Txn) allocate(spec Spec) *Inode {
-	n := &Inode{Attr: Attr{Mode: spec.Mode, UID: spec.UID, GID: spec.GID, Device: spec.Device}}
+	n := &Inode{Attr: Attr{Mode: spec.Mode, UID: spec.UID, GID: spec.GID, Device: spec.Device, NoXattrs: true}}
 	if t.ImportingCheckpoint == 0 {
 		n.Ino = t.Totals.NextIno
 		t.Totals.NextIno++
@@ -74,6 +74,9 @@ func (t *Txn) Make(dirIno Ino, name string, spec Spec) (Attr, error) {
 	if err != nil {
 		return Attr{}, err
 	}
+	if err := t.CheckGrow(dir); err != nil {
+		return Attr{}, err
+	}
 	if spec.Mode&syscall.S_IFMT == syscall.S_IFDIR {
 		if err := t.checkNewDir(dirIno); err != nil {
 			return Attr{}, err
@@ -83,11 +86,14 @@ func (t *Txn) Make(dirIno Ino, name string, spec Spec) (Attr, error) {
 	if err != nil {
 		return Attr{}, err
 	}
+	if err := t.inheritFrom(dir, n, spec); err != nil {
+		return Attr{}, err
+	}
 	return n.Attr, nil
 }
 
 // AddInode makes an inode under the Name of an entry, which must be free. If the entry has a Cookie, the name takes
-// that position in the listing. It does not check the depth of a new directory.
+// that position in the listing. It does not check the depth of a new directory, and the inode inherits no ACL.
 func (t *Txn) AddInode(dir *Inode, e DirEntry, spec Spec) (*Inode, error) {
 	n, err := t.newInode(&dir.Attr, spec)
 	if err != nil {
@@ -111,15 +117,21 @@ func (t *Txn) addFirstName(dir *Inode, e DirEntry, n *Inode) {
 
 // MakeUnnamed adds a file that has no name until it is linked, as O_TMPFILE does.
 func (t *Txn) MakeUnnamed(dirIno Ino, spec Spec) (Attr, error) {
-	dir, err := t.Stat(dirIno)
-	if err != nil {
+	var dir Inode
+	if err := t.Load(dirIno, &dir); err != nil {
 		return Attr{}, err
 	}
 	if !dir.IsDir() {
 		return Attr{}, errs.ErrNotDir
 	}
-	n, err := t.newInode(&dir, spec)
+	if err := t.CheckGrow(&dir); err != nil {
+		return Attr{}, err
+	}
+	n, err := t.newInode(&dir.Attr, spec)
 	if err != nil {
+		return Attr{}, err
+	}
+	if err := t.inheritFrom(&dir, n, spec); err != nil {
 		return Attr{}, err
 	}
 	t.orphan(n.Ino)
@@ -177,7 +189,13 @@ func (t *Txn) Link(ino, dirIno Ino, name string) (Attr, error) {
 	if err != nil {
 		return Attr{}, err
 	}
+	if err := t.CheckGrow(dir); err != nil {
+		return Attr{}, err
+	}
 	n, err := t.Edit(ino)
+	if err == nil {
+		err = t.CheckChange(n)
+	}
 	switch {
 	case err != nil:
 		return Attr{}, err

@@ -67,7 +67,8 @@ func (n *Inode) decode(ino Ino, b []byte) error {
 	n.Ino = ino
 	n.Mode, n.UID, n.GID, n.Links, n.Device = in.Uint32(), in.Uint32(), in.Uint32(), in.Uint32(), in.Uint32()
 	n.Size, n.Allocated = in.Size(MaxFileSize), in.Size(math.MaxInt64)
-	n.Changes, n.lastCookie, n.xattrBytes = in.Uint(), Cookie(in.Uint()), in.Size(maxXattrList)
+	n.Changes, n.lastCookie = in.Uint(), Cookie(in.Uint())
+	n.setXattrBytes(in.Size(maxXattrList))
 	for _, t := range n.times() {
 		*t = readTime(&in)
 	}
@@ -75,6 +76,8 @@ func (n *Inode) decode(ino Ino, b []byte) error {
 	n.Rewritten, n.Provisional = n.Changes-in.Uint(), in.Size(1) == 1
 	return in.Finish("an inode")
 }
+
+func (n *Inode) setXattrBytes(length int64) { n.xattrBytes, n.NoXattrs = length, length == 0 }
 
 func (n *Inode) noteWrite(now time.Time) {
 	n.Modified, n.Written = now, max(n.Written+1, now.UnixNano())

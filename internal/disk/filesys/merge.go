@@ -71,7 +71,8 @@ func (t *Txn) copyPattern(n *Inode, p Pattern) error {
 		n.noteWrite(t.Now)
 		n.Size = p.Size
 	}
-	n.Mode, n.UID, n.GID, n.xattrBytes = p.Mode, p.UID, p.GID, p.xattrBytes
+	n.Mode, n.UID, n.GID = p.Mode, p.UID, p.GID
+	n.setXattrBytes(p.xattrBytes)
 	if !n.IsDir() {
 		n.Modified = p.Modified
 	}

@@ -139,3 +139,20 @@ func TestTheAuditNoticesAnyMissingItemOfANameOrAnExtent(t *testing.T) {
 		require.ErrorIs(t, fs.Audit(), errs.ErrDamaged, "kind %d", kind)
 	}
 }
+
+func TestARenameCanLeaveAWhiteout(t *testing.T) {
+	fs := fstest.New(t)
+	fs.WriteFile("a", "text")
+	fs.WriteFile("taken", "")
+	rename := func(to string, mode vfs.RenameMode) error {
+		return fs.Edit(func(txn *filesys.Txn) error { return txn.Rename(vfs.Root, "a", vfs.Root, to, mode) })
+	}
+	require.ErrorIs(t, rename("taken", vfs.RenameWhiteoutNoReplace), errs.ErrExists)
+	require.NoError(t, rename("b", vfs.RenameWhiteout))
+	require.Equal(t, "text", fs.ReadFile("b"))
+	require.EqualValues(t, syscall.S_IFCHR, fs.Stat("a").Mode)
+	require.Zero(t, fs.Stat("a").Device)
+	require.NoError(t, rename("taken", vfs.RenameWhiteout))
+	require.EqualValues(t, 3, fs.Stat(".").Size)
+	require.NoError(t, fs.Audit())
+}

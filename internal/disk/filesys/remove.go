@@ -15,6 +15,9 @@ func (t *Txn) Remove(dirIno Ino, name string, isDir bool) error {
 	if e.Ino == 0 {
 		return errs.ErrNotFound
 	}
+	if err := t.CheckUnlink(dir, e.Ino); err != nil {
+		return err
+	}
 	return t.UnlinkEntry(dir, e, isDir)
 }
 
@@ -28,7 +31,7 @@ func (t *Txn) editEntry(dirIno Ino, name string) (*Inode, DirEntry, error) {
 	return dir, e, err
 }
 
-// UnlinkEntry is like Remove, for a caller that already has the directory and the entry.
+// UnlinkEntry is like Remove, for a caller that already has the directory and the entry. It ignores flags.
 func (t *Txn) UnlinkEntry(dir *Inode, e DirEntry, isDir bool) error {
 	n, err := t.Edit(e.Ino)
 	if err == nil && isDir && n.IsDir() && n.Size == 0 {

@@ -1,11 +1,13 @@
 package filesys
 
 import (
+	"syscall"
+
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// Rename moves a name in one step.
+// Rename moves a name in one step. A whiteout that it leaves belongs to the owner of its directory.
 func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mode vfs.RenameMode) error {
 	fromDir, from, err := t.editEntry(fromIno, fromName)
 	if err != nil {
@@ -17,7 +19,7 @@ func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mod
 		return err
 	case from.Ino == 0 || mode == vfs.RenameExchange && to.Ino == 0:
 		return errs.ErrNotFound
-	case mode == vfs.RenameNoReplace && to.Ino != 0:
+	case (mode == vfs.RenameNoReplace || mode == vfs.RenameWhiteoutNoReplace) && to.Ino != 0:
 		return errs.ErrExists
 	case from.Ino == to.Ino:
 		t.edited = nil
@@ -27,16 +29,23 @@ func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mod
 	if mode == vfs.RenameExchange {
 		moves = append(moves, move{to, toIno, fromIno})
 	}
-	for _, m := range moves {
-		if _, err := t.Edit(m.entry.Ino); err != nil { // This sets its change time.
-			return err
-		}
+	if err := t.CheckUnlink(fromDir, from.Ino); err != nil { // This also sets the inode's change time.
+		return err
+	}
+	if to.Ino != 0 {
+		err = t.CheckUnlink(toDir, to.Ino)
+	} else {
+		err = t.CheckGrow(toDir)
+	}
+	if err != nil {
+		return err
 	}
 	if err := t.checkMoves(moves...); err != nil {
 		return err
 	}
 
 	// A name keeps its position in the listing where it can, so that a reader sees it exactly once.
+	whiteout := mode == vfs.RenameWhiteout || mode == vfs.RenameWhiteoutNoReplace
 	moved := DirEntry{Name: toName, Ino: from.Ino, Type: from.Type, Cookie: to.Cookie}
 	switch {
 	case mode == vfs.RenameExchange:
@@ -45,7 +54,7 @@ func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mod
 		if err := t.UnlinkEntry(toDir, to, from.IsDir()); err != nil {
 			return err
 		}
-	case fromIno == toIno:
+	case fromIno == toIno && !whiteout:
 		moved.Cookie = from.Cookie
 	default:
 		moved.Cookie = toDir.nextCookie()
@@ -55,5 +64,8 @@ func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mod
 	if mode == vfs.RenameExchange {
 		t.putEntry(fromDir, DirEntry{Name: fromName, Ino: to.Ino, Type: to.Type, Cookie: from.Cookie})
 	}
-	return nil
+	if whiteout {
+		_, err = t.AddInode(fromDir, from, Spec{Mode: syscall.S_IFCHR, UID: fromDir.UID, GID: fromDir.GID})
+	}
+	return err
 }

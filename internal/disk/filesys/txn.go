@@ -39,6 +39,8 @@ type Txn struct {
 	BeingWritten func(Ino) bool
 	// Queues is set on a linked disk, where each inode that changes joins the write-back queue.
 	Queues bool
+	// IgnoresFlags is set for a change that no user asks for, and that must be made even to an immutable inode.
+	IgnoresFlags bool
 	// ImportingCheckpoint is the tree's id if the tree is a checkpoint that is importing from a linked bucket.
 	ImportingCheckpoint uint64
 

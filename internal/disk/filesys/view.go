@@ -8,7 +8,7 @@
 // to an existing bucket. They use the lower-level methods, which take or return an Inode. Keep this package's imports
 // few, since it is meant to run in clients too.
 //
-// Checking permissions is left to the caller's kernel. The package takes no locks.
+// Checking modes and ACLs is left to the caller's kernel. The package takes no locks.
 package filesys
 
 import (

@@ -4,15 +4,17 @@ import (
 	"encoding/binary"
 	"slices"
 	"strings"
+	"syscall"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/disk/acl"
+	"github.com/coppicefs/coppice/vfs"
 )
 
-// Disks do not store ACLs, and dropping one can widen access in two ways. The group bits of a file with an ACL
-// are the ACL's mask, which may allow more than the group had. And a user or a group that the ACL names may have
-// had less than everybody else. So an import narrows the mode until nobody gains.
+// Disks store POSIX ACLs. An import drops any other ACL, and one that is damaged, is too long or names an unknown user.
+// That could widen access, so it also narrows the mode until nobody gains.
 
-// textACLPrefix starts the names of the attributes that carry a tar archive's ACLs, which are text.
+// textACLPrefix starts the names of the attributes that carry those of a tar archive's ACLs that are left as text.
 const textACLPrefix = "system.tar_acl."
 
 // These are the kinds of ACL. A default ACL only decides the ACLs of files that are made later.
@@ -22,18 +24,36 @@ const (
 	nfs4ACL    = "nfs4"
 )
 
+// posixACLs has the attribute that holds each kind of POSIX ACL.
+var posixACLs = map[string]string{accessACL: vfs.AccessACL, defaultACL: vfs.DefaultACL}
+
 // aclForms maps each extended attribute that holds an ACL to its kind and its parser.
 var aclForms = map[string]struct {
 	kind  string
 	parse func([]byte) aclLimits
 }{
-	"system.posix_acl_access":  {accessACL, parsePOSIX},
-	"system.posix_acl_default": {kind: defaultACL},
-	"system.nfs4_acl":          {nfs4ACL, parseNFS4},
-	"system.richacl":           {nfs4ACL, func([]byte) aclLimits { return ownerOnly }},
-	textACLPrefix + "access":   {accessACL, parsePOSIXText},
-	textACLPrefix + "default":  {kind: defaultACL},
-	textACLPrefix + "ace":      {nfs4ACL, parseNFS4Text},
+	vfs.AccessACL:             {accessACL, parsePOSIX},
+	vfs.DefaultACL:            {kind: defaultACL},
+	"system.nfs4_acl":         {nfs4ACL, parseNFS4},
+	"system.richacl":          {nfs4ACL, func([]byte) aclLimits { return ownerOnly }},
+	textACLPrefix + "access":  {accessACL, parsePOSIXText},
+	textACLPrefix + "default": {kind: defaultACL},
+	textACLPrefix + "ace":     {nfs4ACL, parseNFS4Text},
+}
+
+// storableACL returns the ACL in one of an entry's attributes, if it is one that a disk can give the entry.
+func storableACL(e *coppicev1.Entry, xattr *coppicev1.Xattr) acl.ACL {
+	name := string(xattr.GetName())
+	applies := name == vfs.AccessACL && fileType(e) != syscall.S_IFLNK ||
+		name == vfs.DefaultACL && fileType(e) == syscall.S_IFDIR
+	if !applies {
+		return nil
+	}
+	list, _ := acl.Parse(xattr.GetValue())
+	if len(list) > acl.MaxEntries {
+		return nil
+	}
+	return list
 }
 
 // aclLimits are the most permissions that a file's group and others may have without its ACL.
@@ -43,19 +63,18 @@ type aclLimits struct {
 	extended bool
 }
 
-const allPermissions = 0o7
-
 // ownerOnly stands for an ACL that cannot be read, and so might deny anybody anything.
 var ownerOnly = aclLimits{extended: true}
 
-// narrowForACLs narrows an entry's mode so that it is safe without the entry's ACLs. It returns nil if it had none.
+// narrowForACLs narrows an entry's mode so that it is safe without the ACLs that a disk cannot store. It returns nil if
+// the entry has none of those.
 func narrowForACLs(e *coppicev1.Entry) *coppicev1.DroppedAcl {
 	const permissionBits = 0o7777
 	oldMode := e.GetMode()
 	var kinds []string
 	for _, xattr := range e.GetXattrs() {
 		form, isACL := aclForms[string(xattr.GetName())]
-		if !isACL || len(xattr.GetValue()) == 0 {
+		if !isACL || len(xattr.GetValue()) == 0 || storableACL(e, xattr) != nil {
 			continue
 		}
 		if form.kind == defaultACL {
@@ -74,103 +93,22 @@ func narrowForACLs(e *coppicev1.Entry) *coppicev1.DroppedAcl {
 	}
 }
 
-// These are the tags of a POSIX ACL's entries, as Linux stores them.
-const (
-	tagOwner       = 0x01
-	tagUser        = 0x02
-	tagOwningGroup = 0x04
-	tagGroup       = 0x08
-	tagMask        = 0x10
-	tagOther       = 0x20
-)
-
-type posixEntry struct {
-	tag         uint16
-	permissions uint32
-}
-
-func posixLimits(entries []posixEntry) aclLimits {
-	mask := uint32(allPermissions)
-	for _, e := range entries {
-		if e.tag == tagMask {
-			mask = e.permissions
-		}
-	}
-	limits := aclLimits{group: mask, other: allPermissions}
-	for _, e := range entries {
-		switch e.tag {
-		case tagOwner, tagMask:
-		case tagOwningGroup:
-			limits.group &= e.permissions
-		case tagOther:
-			limits.other &= e.permissions
-		case tagUser: // The user may or may not be in the file's group.
-			limits.group &= e.permissions
-			limits.other &= e.permissions & mask
-		case tagGroup: // Its members who are also in the file's group had that group's permissions too.
-			limits.other &= e.permissions & mask
-		default:
-			return ownerOnly
-		}
-		limits.extended = limits.extended || e.tag == tagUser || e.tag == tagGroup || e.tag == tagMask
-	}
-	return limits
-}
-
-// parsePOSIX reads a version, and then each entry's tag, permissions and id.
-func parsePOSIX(value []byte) aclLimits {
-	const version, headerSize, entrySize = 2, 4, 8
-	if len(value)%entrySize != headerSize || binary.LittleEndian.Uint32(value) != version {
+func posixLimits(list acl.ACL) aclLimits {
+	if list == nil {
 		return ownerOnly
 	}
-	var entries []posixEntry
-	for entry := range slices.Chunk(value[headerSize:], entrySize) {
-		permissions := uint32(binary.LittleEndian.Uint16(entry[2:])) & allPermissions
-		entries = append(entries, posixEntry{binary.LittleEndian.Uint16(entry), permissions})
-	}
-	return posixLimits(entries)
+	mode := list.SafeMode(list.ApplyTo(0))
+	return aclLimits{group: mode >> 3 & 0o7, other: mode & 0o7, extended: list.IsExtended()}
 }
 
-// textEntries returns the fields of each entry of an ACL in text. GNU tar puts an entry on each line, and star
-// and bsdtar put commas between them.
-func textEntries(value []byte) (entries [][]string) {
-	for line := range strings.Lines(string(value)) {
-		line, _, _ = strings.Cut(line, "#")
-		for entry := range strings.SplitSeq(line, ",") {
-			entry = strings.TrimSpace(entry)
-			if entry != "" {
-				entries = append(entries, strings.Split(entry, ":"))
-			}
-		}
-	}
-	return entries
+func parsePOSIX(value []byte) aclLimits {
+	list, _ := acl.Parse(value)
+	return posixLimits(list)
 }
 
-func textPermissions(letters string) (permissions uint32) {
-	for i, letter := range "xwr" {
-		if strings.ContainsRune(letters, letter) {
-			permissions |= 1 << i
-		}
-	}
-	return permissions
-}
-
-// parsePOSIXText reads entries such as user::rw-, mask::r-- and user:lisa:r--:1234.
 func parsePOSIXText(value []byte) aclLimits {
-	unnamed := map[string]uint16{"user": tagOwner, "group": tagOwningGroup, "mask": tagMask, "other": tagOther}
-	named := map[string]uint16{"user": tagUser, "group": tagGroup}
-	var entries []posixEntry
-	for _, fields := range textEntries(value) {
-		if len(fields) < 3 {
-			return ownerOnly
-		}
-		tag := unnamed[fields[0]]
-		if fields[1] != "" {
-			tag = named[fields[0]]
-		}
-		entries = append(entries, posixEntry{tag, textPermissions(fields[2])})
-	}
-	return posixLimits(entries)
+	anybody := func(acl.Tag, string) uint32 { return 0 } // The limits do not depend on whom the ACL names.
+	return posixLimits(parseACLText(value, anybody))
 }
 
 type nfs4Entry struct {

@@ -31,25 +31,28 @@ func importedModes(t *testing.T, source Source) map[string]string {
 	return modes
 }
 
-func TestAnImportWithoutItsACLsGivesNobodyMoreAccess(t *testing.T) {
+// aclCases are files with ACLs, and the modes with which nobody gains access if those are lost.
+var aclCases = []struct {
+	name       string
+	mode, safe os.FileMode
+	acl        string
+}{
+	{"shared-with-one", 0o600, 0o600, "u:1234:rw"},
+	{"writable-by-one", 0o644, 0o644, "u:1234:rw"},
+	{"user-denied", 0o644, 0o600, "u:1234:-"},
+	{"user-may-only-read", 0o666, 0o644, "u:1234:r"},
+	{"group-denied", 0o644, 0o640, "g:1234:-"},
+	{"masked", 0o666, 0o644, "u:1234:rw,m::r"},
+	{"only-a-mask", 0o600, 0o600, "m::rwx"},
+	{"by-name", 0o600, 0o600, "u:root:r,g:root:r"},
+	{"inherits", os.ModeDir | 0o755, 0o755, "d:u:1234:rwx"},
+	{"inherits/plain", 0o640, 0o640, "g::r"},
+	{"both", os.ModeDir | 0o700, 0o700, "g:1234:rwx,d:g:1234:rwx"},
+}
+
+func folderWithACLs(t *testing.T) string {
 	dir := t.TempDir()
-	want := map[string]string{}
-	for _, file := range []struct {
-		name      string
-		mode      os.FileMode
-		acl, want string
-	}{
-		{"shared-with-one", 0o600, "u:1234:rw", "0600 [access]"},
-		{"writable-by-one", 0o644, "u:1234:rw", "0644 [access]"},
-		{"user-denied", 0o644, "u:1234:-", "0600 [access]"},
-		{"user-may-only-read", 0o666, "u:1234:r", "0644 [access]"},
-		{"group-denied", 0o644, "g:1234:-", "0640 [access]"},
-		{"masked", 0o666, "u:1234:rw,m::r", "0644 [access]"},
-		{"only-a-mask", 0o600, "m::rwx", "0600 [access]"},
-		{"inherits", os.ModeDir | 0o755, "d:o::-", "0755 [default]"},
-		{"both", os.ModeDir | 0o700, "g:1234:rwx,d:g:1234:rwx", "0700 [access default]"},
-		{"plain", 0o640, "g::r", ""},
-	} {
+	for _, file := range aclCases {
 		path := filepath.Join(dir, file.name)
 		if file.mode.IsDir() {
 			require.NoError(t, os.Mkdir(path, 0o700))
@@ -57,15 +60,39 @@ func TestAnImportWithoutItsACLsGivesNobodyMoreAccess(t *testing.T) {
 			require.NoError(t, os.WriteFile(path, []byte("secret"), 0o600))
 		}
 		require.NoError(t, os.Chmod(path, file.mode))
-		if output, err := program(t, "setfacl", "-m", file.acl, path).CombinedOutput(); err != nil {
+	}
+	for _, file := range aclCases {
+		output, err := program(t, "setfacl", "-m", file.acl, filepath.Join(dir, file.name)).CombinedOutput()
+		if err != nil {
 			t.Skipf("this file system has no ACLs: %s", output)
 		}
-		if file.want != "" {
-			want[file.name] = file.want
-		}
 	}
-	require.Equal(t, want, importedModes(t, FromFolder(dir)))
+	return dir
+}
 
+// listACLs returns what getfacl says of the files in a folder.
+func listACLs(t *testing.T, dir string) string {
+	list := program(t, "getfacl", "--numeric")
+	list.Dir = dir
+	for _, file := range aclCases {
+		list.Args = append(list.Args, file.name)
+	}
+	output, err := list.Output()
+	require.NoError(t, err)
+	return string(output)
+}
+
+func TestACLsSurviveAnImportFromEveryForm(t *testing.T) {
+	dir := folderWithACLs(t)
+	check := func(t *testing.T, source Source) {
+		files, report, err := importInto(t, newEngine(t), source)
+		require.NoError(t, err)
+		require.Zero(t, report.DroppedACLCount)
+		exported := t.TempDir()
+		require.NoError(t, ToFolder(exported, false, FromDisk(files), func(err error) { t.Error(err) }))
+		require.Equal(t, listACLs(t, dir), listACLs(t, exported))
+	}
+	check(t, FromFolder(dir))
 	for name, command := range map[string][]string{
 		"GNU tar as text":       {"tar", "--acls"},
 		"GNU tar as attributes": {"tar", "--xattrs", "--xattrs-include=*"},
@@ -75,8 +102,33 @@ func TestAnImportWithoutItsACLsGivesNobodyMoreAccess(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			content, err := program(t, command[0], append(command[1:], "-cf", "-", "-C", dir, ".")...).Output()
 			require.NoError(t, err)
-			require.Equal(t, want, importedModes(t, FromTar(bytes.NewReader(content))))
+			check(t, FromTar(bytes.NewReader(content)))
 		})
+	}
+}
+
+func TestAnExportedArchiveHasItsACLsAndIsSafeWithoutThem(t *testing.T) {
+	dir := folderWithACLs(t)
+	files, err := toDisk(t, FromFolder(dir))
+	require.NoError(t, err)
+	var content bytes.Buffer
+	require.NoError(t, ToTar(&content, FromDisk(files), func(err error) { t.Error(err) }))
+	unpack := func(t *testing.T, name, option string) string {
+		into := t.TempDir()
+		tar := program(t, name, option, "-xpf", "-", "-C", into)
+		tar.Stdin = bytes.NewReader(content.Bytes())
+		output, err := tar.CombinedOutput()
+		require.NoError(t, err, "%s", output)
+		return into
+	}
+	for _, name := range []string{"tar", "bsdtar"} {
+		t.Run(name, func(t *testing.T) { require.Equal(t, listACLs(t, dir), listACLs(t, unpack(t, name, "--acls"))) })
+	}
+	without := unpack(t, "tar", "--no-acls")
+	for _, file := range aclCases {
+		info, err := os.Stat(filepath.Join(without, file.name))
+		require.NoError(t, err)
+		require.Equal(t, file.safe, info.Mode().Perm(), file.name)
 	}
 }
 
@@ -93,14 +145,14 @@ func nfs4(entries ...any) string {
 	return string(value)
 }
 
-func TestACLsOfOtherSystemsNarrowTheModeToo(t *testing.T) {
+func TestAnACLThatCannotBeKeptNarrowsTheMode(t *testing.T) {
 	const allow, deny, read, write = 0, 1, 1, 2
 	const usual = "owner@:rwp::allow,group@:r::allow,everyone@:r::allow"
 	denying := nfs4(deny, read, "lisa@example", allow, read, "EVERYONE@")
 	for _, test := range []struct{ record, value, want string }{
-		{"SCHILY.acl.access", "user::rw-,user:lisa:rw-:502,group::---,mask::rw-,other::r--", "0604 [access]"},
+		{"SCHILY.acl.access", "user::rw-,user:no-such-user:rw-,group::---,mask::rw-,other::r--", "0604 [access]"},
 		{
-			"SCHILY.acl.access", "user::rw-\nuser:al:rwx\t#effective:rw-\ngroup::r--\nmask::rw-\nother::r--\n",
+			"SCHILY.acl.access", "user::rw-\nuser:no-such:rwx\t#effective:rw-\ngroup::r--\nmask::rw-\nother::r--\n",
 			"0644 [access]",
 		},
 		{"SCHILY.acl.access", "user::rw-,group::rw-,other::r--", ""},

@@ -11,6 +11,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // pageSize is how many directory entries, or spans, are fetched at once.
@@ -147,6 +148,7 @@ func (r diskReader) describe(name string, at *location, ino engine.Ino) (*coppic
 		e.Target = []byte(target)
 	}
 	names, err := r.files.Xattrs(ino)
+	names = slices.DeleteFunc(names, func(name string) bool { return name == vfs.FlagsXattr })
 	for i := 0; i < len(names) && err == nil; i++ {
 		xattr := &coppicev1.Xattr{Name: []byte(names[i])}
 		xattr.Value, err = r.files.Xattr(ino, names[i])

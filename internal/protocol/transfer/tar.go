@@ -16,6 +16,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 const (
@@ -149,7 +150,10 @@ func tarXattrs(records map[string]string) (xattrs []*coppicev1.Xattr, err error)
 		if name, ok := strings.CutPrefix(key, xattrRecord); ok {
 			xattr.Name = []byte(name)
 		} else if kind, ok := strings.CutPrefix(key, aclRecord); ok {
-			xattr.Name = []byte(textACLPrefix + kind)
+			if _, repeated := records[xattrRecord+posixACLs[kind]]; repeated {
+				continue
+			}
+			xattr = tarACL(kind, xattr.GetValue())
 		} else if name, ok := strings.CutPrefix(key, encodedXattrRecord); ok {
 			if _, repeated := records[xattrRecord+name]; repeated {
 				continue
@@ -163,6 +167,16 @@ func tarXattrs(records map[string]string) (xattrs []*coppicev1.Xattr, err error)
 		xattrs = append(xattrs, xattr)
 	}
 	return xattrs, nil
+}
+
+// tarACL returns the attribute for an ACL in text. It stays text unless it is a POSIX ACL whose names are all known.
+func tarACL(kind string, text []byte) *coppicev1.Xattr {
+	if name, isPOSIX := posixACLs[kind]; isPOSIX {
+		if list := parseACLText(text, localID); list != nil {
+			return &coppicev1.Xattr{Name: []byte(name), Value: list.Encode()}
+		}
+	}
+	return &coppicev1.Xattr{Name: []byte(textACLPrefix + kind), Value: text}
 }
 
 // decodeXattr reads bsdtar's own form: a name escaped as in a URL, and a value in base64.
@@ -218,9 +232,16 @@ func (w *tarWriter) start(name string, e *coppicev1.Entry) error {
 		h.Typeflag, h.Linkname = tar.TypeLink, string(e.GetLinkTo())
 	}
 	for _, x := range e.GetXattrs() {
-		if bytes.ContainsRune(x.GetName(), '=') {
+		switch list := storableACL(e, x); {
+		case list != nil && string(x.GetName()) == vfs.DefaultACL:
+			h.PAXRecords[aclRecord+defaultACL] = formatACL(list)
+		case list != nil:
+			h.PAXRecords[aclRecord+accessACL] = formatACL(list)
+			// The ACL restores the true mode. This one is for a program that unpacks the archive without its ACLs.
+			h.Mode = int64(list.SafeMode(uint32(h.Mode)))
+		case bytes.ContainsRune(x.GetName(), '='):
 			w.skipped(fmt.Errorf("%q has the attribute %q, whose name a tar archive cannot hold", name, x.GetName()))
-		} else {
+		default:
 			h.PAXRecords[xattrRecord+string(x.GetName())] = string(x.GetValue())
 		}
 	}

@@ -10,6 +10,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // A Report lists up to maxListedACLs of the entries that lost an ACL, or fewer once their paths pass maxListedBytes.
@@ -25,13 +26,16 @@ type Report struct {
 // ToDisk writes a source into a new disk. As with tar, missing directories are made, a later entry
 // replaces an earlier one, and owners are kept only if the server runs as root.
 func ToDisk(files *engine.Files, source Source) (Report, error) {
-	w := &diskWriter{files: files, dirTimes: map[engine.Ino]time.Time{}}
+	w := &diskWriter{files: files, dirs: map[engine.Ino]lateAttrs{}}
 	w.parents = cursor[engine.Ino]{root: engine.Root, enter: w.directory}
 	if err := receive(source, w); err != nil {
 		return Report{}, err
 	}
-	for dir, modified := range w.dirTimes {
-		_, err := files.SetAttr(dir, engine.AttrChange{Modified: &modified})
+	for dir, late := range w.dirs {
+		_, err := files.SetAttr(dir, engine.AttrChange{Modified: &late.modified})
+		if err == nil && late.defaultACL != nil {
+			err = files.SetXattr(dir, vfs.DefaultACL, late.defaultACL, engine.XattrAny)
+		}
 		if err != nil && !errors.Is(err, engine.ErrStale) { // ErrStale means that a later entry replaced the directory.
 			return Report{}, err
 		}
@@ -39,12 +43,20 @@ func ToDisk(files *engine.Files, source Source) (Report, error) {
 	return w.report, nil
 }
 
-type diskWriter struct {
-	files    *engine.Files
-	dirTimes map[engine.Ino]time.Time // set last, since adding entries changes them
+// lateAttrs are what a directory gets last, since new entries would change its time, and would inherit its default ACL.
+type lateAttrs struct {
+	modified   time.Time
+	defaultACL []byte
+}
 
-	ino  engine.Ino // the inode of the last entry
-	file *engine.File
+type diskWriter struct {
+	files *engine.Files
+	dirs  map[engine.Ino]lateAttrs
+
+	// These are about the last entry.
+	ino      engine.Ino
+	file     *engine.File
+	narrowed bool // Its mode was narrowed, for an ACL that was dropped.
 
 	parents     cursor[engine.Ino]
 	report      Report
@@ -104,6 +116,7 @@ func (w *diskWriter) start(name string, e *coppicev1.Entry) (err error) {
 
 func (w *diskWriter) dropACLs(name string, e *coppicev1.Entry) {
 	dropped := narrowForACLs(e)
+	w.narrowed = dropped.GetMode() != dropped.GetOldMode()
 	if dropped == nil {
 		return
 	}
@@ -180,13 +193,29 @@ func (w *diskWriter) finish(_ string, e *coppicev1.Entry) error {
 	case syscall.S_IFREG:
 		change.Size = new(e.GetSize())
 	case syscall.S_IFDIR:
-		change.Mode, w.dirTimes[w.ino] = new(e.GetMode()), modified
+		change.Mode, w.dirs[w.ino] = new(e.GetMode()), lateAttrs{modified: modified}
 	}
-	_, err := w.files.SetAttr(w.ino, change)
-	for _, xattr := range e.GetXattrs() { // Xattrs come last, since a write or a new owner drops capabilities.
-		if name := string(xattr.GetName()); err == nil && keepsXattr(name) {
-			err = w.files.SetXattr(w.ino, name, xattr.GetValue(), engine.XattrAny)
+	if _, err := w.files.SetAttr(w.ino, change); err != nil {
+		return err
+	}
+	return w.setXattrs(e) // They come last, since a write or a new owner drops capabilities.
+}
+
+func (w *diskWriter) setXattrs(e *coppicev1.Entry) (err error) {
+	for _, xattr := range e.GetXattrs() {
+		name := string(xattr.GetName())
+		switch {
+		case !keepsXattr(e, xattr):
+		case name == vfs.DefaultACL:
+			w.dirs[w.ino] = lateAttrs{modified: e.GetModified().AsTime(), defaultACL: xattr.GetValue()}
+		default:
+			if err := w.files.SetXattr(w.ino, name, xattr.GetValue(), engine.XattrAny); err != nil {
+				return err
+			}
 		}
+	}
+	if w.narrowed { // An ACL that was kept may have widened the mode again.
+		_, err = w.files.SetAttr(w.ino, engine.AttrChange{Mode: new(e.GetMode())})
 	}
 	return err
 }

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // ToImage writes a block disk into an empty file, with holes.
@@ -31,7 +32,7 @@ func (w imageWriter) write(offset int64, data []byte) error {
 
 // ToFolder writes a source into an empty directory, and makes it durable. Owners are kept only by
 // root. The directory takes the attributes of the disk's root only if it is new. Device nodes and xattrs
-// that the host refuses are passed to skipped.
+// that the host refuses are passed to skipped. A file whose ACL it refuses gets a mode with which nobody gains access.
 func ToFolder(dir string, isNew bool, source Source, skipped func(error)) error {
 	root, err := os.OpenRoot(dir)
 	if err != nil {
@@ -144,6 +145,15 @@ func exportedMode(e *coppicev1.Entry, uid, gid int) uint32 {
 	return mode
 }
 
+// aclLast orders attributes for a user other than root, who can set the others only while the mode allows writing.
+func aclLast(xattrs []*coppicev1.Xattr) []*coppicev1.Xattr {
+	i := slices.IndexFunc(xattrs, func(x *coppicev1.Xattr) bool { return string(x.GetName()) == vfs.AccessACL })
+	if i < 0 {
+		return xattrs
+	}
+	return slices.Concat(xattrs[:i], xattrs[i+1:], xattrs[i:i+1])
+}
+
 // setAttrs sets an entry's owner, xattrs, mode and time. It can safely use a path, since the name was created through
 // w.root.
 func (w *folderWriter) setAttrs(name string, e *coppicev1.Entry) error {
@@ -153,17 +163,21 @@ func (w *folderWriter) setAttrs(name string, e *coppicev1.Entry) error {
 			return err
 		}
 	}
-	for _, x := range e.GetXattrs() {
+	mode := exportedMode(e, os.Geteuid(), os.Getegid())
+	for _, x := range aclLast(e.GetXattrs()) {
 		err := xattr.LSet(path, string(x.GetName()), x.GetValue())
 		// ENOSPC means that the value is too large.
 		if errors.Is(err, errors.ErrUnsupported) || errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.ENOSPC) {
 			w.skipped(err)
+			if string(x.GetName()) == vfs.AccessACL {
+				mode = storableACL(e, x).SafeMode(mode)
+			}
 		} else if err != nil {
 			return err
 		}
 	}
 	if fileType(e) != syscall.S_IFLNK {
-		if err := unix.Chmod(path, exportedMode(e, os.Geteuid(), os.Getegid())); err != nil {
+		if err := unix.Chmod(path, mode); err != nil {
 			return err
 		}
 	}

@@ -34,9 +34,10 @@ func fileType(e *coppicev1.Entry) uint32 { return e.GetMode() & syscall.S_IFMT }
 
 func hasData(e *coppicev1.Entry) bool { return fileType(e) == syscall.S_IFREG && e.GetLinkTo() == nil }
 
-// keepsXattr reports whether an import keeps an attribute. It drops ACLs, which disks do not enforce. See
-// narrowForACLs.
-func keepsXattr(name string) bool { return !strings.HasPrefix(name, "system.") }
+// keepsXattr reports whether an import keeps one of an entry's attributes. See narrowForACLs for those that it drops.
+func keepsXattr(e *coppicev1.Entry, xattr *coppicev1.Xattr) bool {
+	return !bytes.HasPrefix(xattr.GetName(), []byte("system.")) || storableACL(e, xattr) != nil
+}
 
 // cleanPath refuses a path that leads out of the root.
 func cleanPath(raw []byte) (string, error) {

@@ -40,7 +40,7 @@ func NewAttr(a vfs.Attr) *Attr {
 		Ino: uint64(a.Ino), Mode: a.Mode, Uid: a.UID, Gid: a.GID, Links: a.Links, Device: a.Device,
 		Size: a.Size, Allocated: a.Allocated,
 		Accessed: NewTime(&a.Accessed), Modified: NewTime(&a.Modified), Changed: NewTime(&a.Changed),
-		Born: NewTime(&a.Born),
+		Born: NewTime(&a.Born), NoXattrs: a.NoXattrs, OtherWriter: a.OtherWriter,
 	}
 }
 
@@ -51,7 +51,7 @@ func (a *Attr) VFS() vfs.Attr {
 		Device: a.GetDevice(),
 		Size:   a.GetSize(), Allocated: a.GetAllocated(),
 		Accessed: a.GetAccessed().VFS(), Modified: a.GetModified().VFS(), Changed: a.GetChanged().VFS(),
-		Born: a.GetBorn().VFS(),
+		Born: a.GetBorn().VFS(), NoXattrs: a.GetNoXattrs(), OtherWriter: a.GetOtherWriter(),
 	}
 }
 
@@ -59,7 +59,7 @@ func (a *Attr) VFS() vfs.Attr {
 func NewAttrChange(c vfs.AttrChange) *AttrChange {
 	return &AttrChange{
 		Mode: c.Mode, Uid: c.UID, Gid: c.GID, Size: c.Size, Accessed: NewTime(c.Accessed),
-		Modified: NewTime(c.Modified), DropSetId: c.DropSetID,
+		Modified: NewTime(c.Modified), DropSetId: c.DropSetID, Touch: c.Touch,
 	}
 }
 
@@ -71,12 +71,13 @@ func (c *AttrChange) VFS() vfs.AttrChange {
 	return vfs.AttrChange{
 		Mode: c.Mode, UID: c.Uid, GID: c.Gid, Size: c.Size,
 		Accessed: c.GetAccessed().optional(), Modified: c.GetModified().optional(), DropSetID: c.GetDropSetId(),
+		Touch: c.GetTouch(),
 	}
 }
 
 // NewSpec converts a Spec.
 func NewSpec(s vfs.Spec) *Spec {
-	return &Spec{Mode: s.Mode, Uid: s.UID, Gid: s.GID, Device: s.Device, Target: []byte(s.Target)}
+	return &Spec{Mode: s.Mode, Uid: s.UID, Gid: s.GID, Device: s.Device, Target: []byte(s.Target), Masked: s.Masked}
 }
 
 // VFS is the inverse of NewSpec.
@@ -87,6 +88,7 @@ func (s *Spec) VFS() vfs.Spec {
 		GID:    s.GetGid(),
 		Device: s.GetDevice(),
 		Target: string(s.GetTarget()),
+		Masked: s.GetMasked(),
 	}
 }
 

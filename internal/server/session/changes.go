@@ -57,7 +57,7 @@ func (c *connection) makeChange(lease *engine.Lease, r request, reply *wire.Repl
 
 func (c *connection) changeSession(lease *engine.Lease, r request, reply *wire.Reply) error {
 	at, from := r.GetAt(), r.GetFrom()
-	if r.GetMode() > max(uint32(engine.RenameExchange), uint32(engine.XattrReplace)) {
+	if r.GetMode() > max(uint32(engine.RenameWhiteoutNoReplace), uint32(engine.XattrDropSetGID)) {
 		return invalid("%d is not a mode", r.GetMode())
 	}
 	switch r.GetOp() {
