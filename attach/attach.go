@@ -25,6 +25,7 @@ import (
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/host/kernel"
+	"github.com/coppicefs/coppice/internal/host/localrpc"
 	"github.com/coppicefs/coppice/internal/host/mountpoint"
 	"github.com/coppicefs/coppice/internal/host/remote"
 	"github.com/coppicefs/coppice/internal/machine"
@@ -95,6 +96,13 @@ type driver interface {
 	resize(size int64) error
 	// release ends the device's service. Anything that still has it open gets errors.
 	release(inUse bool) error
+
+	// suspend returns once no request is in progress, and takes no more until resume or handOver is called.
+	suspend(ctx context.Context) error
+	// export describes a suspended driver, and returns copies of its descriptors.
+	export(*handoverState) ([]*os.File, error)
+	resume()
+	handOver()
 }
 
 // Attach returns once the device is usable. Only that wait is bound by ctx. The client must stay usable until it is
@@ -134,11 +142,17 @@ func Attach(ctx context.Context, c *client.Client, ref string, opts Options) (_ 
 		_ = a.tearDown(false) // The first error is the one to report.
 		return nil, err
 	}
+	a.serve()
+	return a, nil
+}
+
+// serve starts what runs beside a usable device.
+func (a *Attachment) serve() {
 	if !a.info.ReadOnly {
 		go a.session.ServePauses(a.pause)
 	}
+	a.serveControl()
 	go a.watch()
-	return a, nil
 }
 
 func (o *Options) complete(ref vfs.Ref) (err error) {
@@ -155,16 +169,20 @@ func (o *Options) complete(ref vfs.Ref) (err error) {
 	return err
 }
 
-func (a *Attachment) openSession(ctx context.Context, c *client.Client, ref vfs.Ref) (err error) {
+func (a *Attachment) sessionOptions(ref vfs.Ref) remote.Options {
 	host, _ := os.Hostname() // The name only helps people to find the attachment.
 	holder := fmt.Sprintf("%s on %s", a.folder.label(), host)
 	if a.opts.Dir != "" {
 		holder = fmt.Sprintf("the ext4 mount at %s:%s", host, a.opts.Dir)
 	}
-	a.session, err = remote.OpenDevice(ctx, c.DialMount, remote.Options{
+	return remote.Options{
 		Ref: ref, Lease: a.folder.lease, ReadOnly: a.opts.ReadOnly, Force: a.opts.Force, Holder: holder,
 		Machine: machine.Mount(a.folder.path), Patience: a.opts.Patience, Log: a.opts.Log,
-	}, (*sizeWatcher)(a))
+	}
+}
+
+func (a *Attachment) openSession(ctx context.Context, c *client.Client, ref vfs.Ref) (err error) {
+	a.session, err = remote.OpenDevice(ctx, c.DialMount, a.sessionOptions(ref), (*sizeWatcher)(a))
 	if errors.Is(err, vfs.ErrBusy) {
 		return withLocalWriter(err)
 	}
@@ -221,7 +239,8 @@ func (a *Attachment) makeDevice(ctx context.Context) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	return a.serveControl()
+	a.folder.listener, err = localrpc.Listen(ctx, a.folder.path, controlSocket)
+	return err
 }
 
 // findPartitions adds the device's partitions, in case the kernel was built to read no partition tables.
@@ -258,5 +277,5 @@ func (a *Attachment) Info() Info {
 	return info
 }
 
-// Done is closed once the disk is detached, whoever detached it.
+// Done is closed once the disk is detached, whoever detached it, or has been handed to another process.
 func (a *Attachment) Done() <-chan struct{} { return a.answered }

@@ -19,12 +19,7 @@ const (
 type detachRequest struct{ Force bool }
 
 // serveControl answers other processes in the background, until the attachment's folder is removed.
-func (a *Attachment) serveControl() error {
-	l, err := socket.Listen(context.Background(), a.folder.path, controlSocket)
-	if err != nil {
-		return err
-	}
-	a.folder.listener = l
+func (a *Attachment) serveControl() {
 	var server localrpc.Server
 	describeMethod.Handle(&server, func(context.Context, struct{}) (Info, error) { return a.Info(), nil })
 	detachMethod.Handle(&server, func(_ context.Context, r detachRequest) (struct{}, error) {
@@ -32,13 +27,12 @@ func (a *Attachment) serveControl() error {
 	})
 	go func() {
 		defer close(a.answered)
-		if err := server.Serve(context.Background(), l); err != nil {
+		if err := server.Serve(context.Background(), a.folder.listener); err != nil {
 			a.opts.Log.Error("other processes can no longer list or detach this device",
 				"device", a.info.Device, "error", err)
 		}
 		<-a.done
 	}()
-	return nil
 }
 
 // errRelease1 is for an attachment whose process speaks the protocol of release 1, which this release does not.

@@ -36,8 +36,8 @@ const (
 type folder struct {
 	path     string
 	lease    uint64
-	held     *os.File     // nil unless this process has the lock
-	listener net.Listener // nil unless this process serves the control socket
+	held     *os.File          // nil unless this process has the lock
+	listener *net.UnixListener // nil unless this process serves the control socket
 }
 
 func makeFolder(info Info) (*folder, error) {

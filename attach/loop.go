@@ -26,14 +26,17 @@ type keptOpen struct{ vfs.FileSystem }
 
 func (keptOpen) Close() error { return nil }
 
+func (a *Attachment) openForFUSE(cache vfs.Cache) (vfs.FileSystem, error) {
+	a.fuseCache.Store(&cache)
+	return keptOpen{a.session}, nil
+}
+
 func (a *Attachment) connectLoop() error {
 	if err := kernel.CheckLoop(); err != nil {
 		return errs.New(vfs.ErrNoSpace, "there is no free device: %w", err)
 	}
-	mount, err := fuse.New(filepath.Dir(a.folder.image()), func(cache vfs.Cache) (vfs.FileSystem, error) {
-		a.fuseCache.Store(&cache)
-		return keptOpen{a.session}, nil
-	}, fuse.Options{Source: a.info.Ref, Lean: true, Log: a.opts.Log})
+	opts := fuse.Options{Source: a.info.Ref, Lean: true, Log: a.opts.Log}
+	mount, err := fuse.New(filepath.Dir(a.folder.image()), a.openForFUSE, opts)
 	if err != nil {
 		return err
 	}

@@ -63,6 +63,17 @@ func List(ctx context.Context) (all []Info, err error) {
 	return all, ctx.Err()
 }
 
+// ImageMounts returns the directories of the FUSE mounts that are behind a process's loop devices. It does not call
+// the process.
+func ImageMounts(pid int) (dirs []string) {
+	for _, f := range folders() {
+		if info, err := f.read(); err == nil && info.PID == pid && info.Driver == "loop" {
+			dirs = append(dirs, filepath.Dir(f.image()))
+		}
+	}
+	return dirs
+}
+
 // Detach is like Attachment.Detach, for any attachment on the machine, given the path of its device or of its mount.
 //
 // If the attachment's process has died, Detach removes what it left, and then fails, since writes may have been lost.

@@ -12,9 +12,9 @@ import (
 
 	"github.com/mdlayher/genetlink"
 	"github.com/mdlayher/netlink"
-	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/internal/host/descriptor"
 	"github.com/coppicefs/coppice/internal/host/kernel"
 	"github.com/coppicefs/coppice/vfs"
 )
@@ -78,6 +78,9 @@ type nbdDriver struct {
 	folder *folder
 	device device
 	image  vfs.File
+	server *kernelServer
+
+	suspended []connectionState
 }
 
 func (a *Attachment) connectNBD(image vfs.Attr) error {
@@ -101,12 +104,8 @@ func (a *Attachment) connectNBD(image vfs.Attr) error {
 			return err
 		}
 		if connections == 1 || kernel.listens(listenTime) {
-			a.device = driver.device
-			go func() {
-				if err := kernel.wait(); err != nil {
-					a.session.Fail(fmt.Errorf("the kernel dropped a connection: %w", err))
-				}
-			}()
+			a.device, driver.server = driver.device, kernel
+			go a.failWithConnections(kernel)
 			break
 		}
 		if err := a.folder.disconnect(driver.device); err != nil {
@@ -114,6 +113,12 @@ func (a *Attachment) connectNBD(image vfs.Attr) error {
 		}
 	}
 	return nil
+}
+
+func (a *Attachment) failWithConnections(server *kernelServer) {
+	if err := server.wait(); err != nil {
+		a.session.Fail(fmt.Errorf("the kernel dropped a connection: %w", err))
+	}
 }
 
 // configureNBD connects a device to the sockets. It names no device, so the kernel picks a free one under its own lock,
@@ -150,17 +155,11 @@ func kernelTimeout(patience time.Duration) time.Duration {
 
 func socketPairs(n int) (ours []*net.UnixConn, theirs []*os.File, err error) {
 	for range n {
-		pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+		near, far, err := descriptor.SocketPair()
 		if err != nil {
 			return ours, theirs, err
 		}
-		near := os.NewFile(uintptr(pair[0]), "")
-		theirs = append(theirs, os.NewFile(uintptr(pair[1]), ""))
-		conn, err := net.FileConn(near)
-		if err = cmp.Or(err, near.Close()); err != nil {
-			return ours, theirs, err
-		}
-		ours = append(ours, conn.(*net.UnixConn))
+		ours, theirs = append(ours, near), append(theirs, far)
 	}
 	return ours, theirs, nil
 }

@@ -2,12 +2,14 @@ package attach
 
 import (
 	"bufio"
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -48,19 +50,36 @@ var errDisconnected = errors.New("the kernel disconnected")
 // Otherwise the kernel would send that one's requests again on the others, and the first attempts, which may be waiting
 // for the network, could land after later writes.
 func serveKernel(disk vfs.File, conns ...*net.UnixConn) *kernelServer {
-	k, buffers := &kernelServer{}, nbdwire.NewBufferBudget(kernelBuffers)
-	k.ended, k.end = context.WithCancelCause(context.Background())
-	for _, conn := range conns {
-		context.AfterFunc(k.ended, func() { _ = conn.Close() })
-		c := &kernelConnection{disk: disk, conn: conn, in: bufio.NewReader(conn), buffers: buffers, sentAhead: 1}
-		c.running.SetLimit(kernelQueue)
-		if _, err := conn.Write(nbdwire.AppendSimpleHead(nil, nbdwire.Request{}, 0)[:c.sentAhead]); err != nil {
+	k := newKernelServer(disk, conns, make([]connectionState, len(conns)))
+	for _, c := range k.conns {
+		c.sentAhead = 1
+		if _, err := c.conn.Write(nbdwire.AppendSimpleHead(nil, nbdwire.Request{}, 0)[:c.sentAhead]); err != nil {
 			k.end(err)
 		}
+	}
+	k.start()
+	return k
+}
+
+// newKernelServer returns a server that goes on with each connection from its state, once it is started.
+func newKernelServer(disk vfs.File, conns []*net.UnixConn, states []connectionState) *kernelServer {
+	k, buffers := &kernelServer{}, nbdwire.NewBufferBudget(kernelBuffers)
+	k.ended, k.end = context.WithCancelCause(context.Background())
+	for i, conn := range conns {
+		context.AfterFunc(k.ended, func() { _ = conn.Close() })
+		c := &kernelConnection{disk: disk, conn: conn, buffers: buffers, sentAhead: states[i].SentAhead}
+		c.in = bufio.NewReader(io.MultiReader(bytes.NewReader(states[i].Unread), conn))
+		_, _ = c.in.Peek(len(states[i].Unread)) // This moves them to the buffer, where a suspension looks for them.
+		c.running.SetLimit(kernelQueue)
 		k.conns = append(k.conns, c)
-		go func() { k.end(c.run(k.ended)) }()
 	}
 	return k
+}
+
+func (k *kernelServer) start() {
+	for _, c := range k.conns {
+		go func() { k.end(c.run(k.ended)) }()
+	}
 }
 
 // listens reports whether the kernel begins to read replies on every connection within the given time. A kernel that is
@@ -96,6 +115,8 @@ type kernelConnection struct {
 	buffers *nbdwire.BufferBudget
 	running errgroup.Group
 
+	suspension atomic.Pointer[suspension] // set while the connection must take no new request
+
 	sending sync.Mutex
 	// sentAhead is how many bytes of the next reply have been sent already. Every reply starts with the same byte,
 	// which is sent early to learn whether the kernel is reading.
@@ -113,9 +134,10 @@ func (k *kernelConnection) hasUnread() bool {
 func (k *kernelConnection) run(ctx context.Context) error {
 	var head [nbdwire.RequestSize]byte
 	for {
-		if _, err := io.ReadFull(k.in, head[:]); err != nil {
+		if err := k.awaitRequest(ctx); err != nil {
 			return err
 		}
+		_, _ = k.in.Read(head[:]) // It is in the buffer.
 		r, ok := nbdwire.ParseRequest(head[:])
 		carried := 0
 		if r.Command == nbdwire.CmdRead || r.Command == nbdwire.CmdWrite {
@@ -130,7 +152,7 @@ func (k *kernelConnection) run(ctx context.Context) error {
 		}
 		data, giveBack, err := k.buffers.Lend(ctx, carried)
 		if err == nil && r.Command == nbdwire.CmdWrite {
-			_, err = io.ReadFull(k.in, data)
+			err = k.readPayload(data)
 		}
 		if err != nil {
 			return err

@@ -2,14 +2,18 @@ package attach
 
 import (
 	"bytes"
+	"context"
 	"encoding/binary"
 	"io"
 	"net"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/host/descriptor"
 	"github.com/coppicefs/coppice/internal/protocol/nbdwire"
 )
 
@@ -91,4 +95,62 @@ func TestOneBrokenConnectionClosesTheOthers(t *testing.T) {
 	require.ErrorContains(t, server.wait(), "malformed request")
 	_, err = io.ReadAll(ends[1])
 	require.NoError(t, err)
+}
+
+func TestAnotherServerGoesOnWithSuspendedConnectionsWhereverTheyStand(t *testing.T) {
+	s := newTestServer(t)
+	server, ends := serveKernelEnds(t, s)
+	disk, busy, idle := server.conns[0].disk, ends[0], ends[1]
+	write := nbdwire.Request{Command: nbdwire.CmdWrite, Cookie: 1, Length: 4}
+	message, err := binary.Append(binary.BigEndian.AppendUint32(nil, nbdwire.MagicRequest), binary.BigEndian, write)
+	require.NoError(t, err)
+	message = append(message, "kept"...)
+	const inHeader, inPayload = 10, nbdwire.RequestSize + 2
+	send := func(part []byte) {
+		_, err := busy.Write(part)
+		require.NoError(t, err)
+		taken := func() bool { return unreadBytes(t, server.conns[0].conn) == 0 }
+		require.Eventually(t, taken, time.Minute, time.Millisecond)
+	}
+
+	t.Log("a write whose data has not all come holds a suspension up, and then goes on")
+	send(message[:inPayload])
+	soon, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	if _, err = server.suspend(soon); err == nil { // The connection had read the request, but not yet begun it.
+		server.resume()
+	}
+	send(message[inPayload:])
+	cookie, _ := busy.receive(0)
+	require.EqualValues(t, 1, cookie)
+
+	t.Log("part of a header, and the first byte of a reply, go to the next server")
+	copy(message[nbdwire.RequestSize:], "next")
+	send(message[:inHeader])
+	states, err := server.suspend(t.Context())
+	require.NoError(t, err)
+	require.Equal(t, []connectionState{{Unread: message[:inHeader]}, {Unread: []byte{}, SentAhead: 1}}, states)
+	var conns []*net.UnixConn
+	for _, c := range server.conns {
+		copied, err := descriptor.Copy(c.conn)
+		require.NoError(t, err)
+		conn, err := descriptor.Conn(copied)
+		require.NoError(t, err)
+		conns = append(conns, conn)
+	}
+	server.end(errDisconnected)
+	server = newKernelServer(disk, conns, states)
+	server.start()
+	send(message[inHeader:])
+	busy.receive(0)
+	idle.send(nbdwire.Request{Command: nbdwire.CmdRead, Cookie: 2, Length: 4}, nil)
+	_, data := idle.receive(4)
+	require.Equal(t, "next", string(data))
+}
+
+func unreadBytes(t *testing.T, conn *net.UnixConn) (n int) {
+	raw, err := conn.SyscallConn()
+	require.NoError(t, err)
+	require.NoError(t, raw.Control(func(fd uintptr) { n, _ = unix.IoctlGetInt(int(fd), unix.SIOCINQ) }))
+	return n
 }

@@ -93,7 +93,7 @@ func TestAPipInstallThatIsKilledHalfwayLeavesTheVenvAsItWas(t *testing.T) {
 		try := status.LastSession.InterruptedTry
 		require.Contains(t, try.Command, upgrade)
 		require.Equal(t, map[string][]any{
-			"pip": {"none", "signal", "killed by SIGKILL"}, "server": {"crash", "crash", "the server stopped"},
+			"pip": {"none", "signal", "killed by SIGKILL"}, "server": {"none", "crash", "the server stopped"},
 		}[victim],
 			[]any{status.LastSession.Ended, try.Outcome, try.Detail})
 		require.Equal(t, []any{true, "work@" + status.LastGood, &result.Tally{}},
@@ -172,7 +172,7 @@ func TestTheReportNamesWhatACrashCaughtOpen(t *testing.T) {
 	began := time.Now()
 	must(open.WriteString("x"))
 	require.NoError(t, open.Sync())
-	s.crash()
+	s.crashMachine()
 	last := s.report("cat work/.coppice/status.json").LastSession
 	require.Equal(t, []any{"crash", true, []string{"dir/new\nline\x1b[2J"}},
 		[]any{last.Ended, last.LaterWritesMayBeLost, last.OpenForWrite})

@@ -8,7 +8,6 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -45,12 +44,6 @@ func (s *site) attachments() []attach.Info {
 		environment, _ := os.ReadFile(fmt.Sprintf("/proc/%d/environ", info.PID))
 		return !strings.Contains(string(environment), s.mark())
 	})
-}
-
-func (s *site) killDaemon() {
-	pid := s.attachments()[0].PID
-	require.NoError(s.t, syscall.Kill(pid, syscall.SIGKILL))
-	s.sh("while ls /proc/%d/task/*/fd/0 >& /dev/null; do sleep 0.02; done; sleep 0.1", pid)
 }
 
 // partitionedDisk makes a disk with an MBR. Its partition starts at an odd sector, and has an ext4 of 1 KiB blocks.

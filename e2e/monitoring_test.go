@@ -173,18 +173,26 @@ func TestDoctorKnowsTheNodesOfACluster(t *testing.T) {
 	}
 }
 
+// listenAsSystemd makes the socket "notify", and returns a function that waits for its next message.
+func (s *site) listenAsSystemd() (receive func() string) {
+	systemd := must(net.ListenPacket("unixgram", s.path("notify")))
+	s.t.Cleanup(func() { _ = systemd.Close() })
+	return func() string {
+		require.NoError(s.t, systemd.SetDeadline(time.Now().Add(time.Minute)))
+		message := make([]byte, 100)
+		n, _, err := systemd.ReadFrom(message)
+		require.NoError(s.t, err)
+		return string(message[:n])
+	}
+}
+
 func TestTheServerTellsSystemdOnceItsMountsAreUp(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
-	systemd := must(net.ListenPacket("unixgram", s.path("notify")))
-	defer func() { _ = systemd.Close() }()
-	s.Server = must(launch.Spawn([]string{"env", "NOTIFY_SOCKET=" + s.path("notify")}, binDir+"/coppice", s.data,
-		s.path("server.log"), "--mount", "work:"+s.path("work")))
-	require.NoError(t, systemd.SetDeadline(time.Now().Add(time.Minute)))
-	message := make([]byte, 100)
-	n, _, err := systemd.ReadFrom(message)
-	require.NoError(t, err)
-	require.Equal(t, "READY=1", string(message[:n]))
+	receive := s.listenAsSystemd()
+	s.Server = must(launch.Spawn([]string{"env", "NOTIFY_SOCKET=" + s.path("notify"), s.mark()}, binDir+"/coppice",
+		s.data, s.path("server.log"), "--mount", "work:"+s.path("work")))
+	require.Equal(t, "READY=1", receive())
 	s.sh("mountpoint work; coppice status")
 }
 

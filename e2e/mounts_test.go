@@ -45,13 +45,6 @@ func (s farSite) mount(dir, flags string) {
 	})
 }
 
-// daemon returns the pid of the process that this test left serving a mount, which is what has its log open.
-func (s farSite) daemon(dir string) string {
-	return s.sh(
-		`find /proc/[0-9]*/fd/2 -maxdepth 0 -lname "/run/coppice/$(mountpoint -d %s)/log" 2> /dev/null |
-			cut -d/ -f3 || true`, dir)
-}
-
 // whileCrashing kills and restarts the server for as long as a script runs, and returns the script's output.
 func (s farSite) whileCrashing(script string) string {
 	var output bytes.Buffer
@@ -144,7 +137,7 @@ func TestAWorkingDirectoryAndAMountInsideOutlastAServerRestart(t *testing.T) {
 func TestARemoteMountIsExclusiveUntilItIsForcedOut(t *testing.T) {
 	s := servingFar(t)
 	s.mount("first", "--exclusive")
-	require.NotContains(t, s.sh("tr '\\0' ' ' < /proc/%s/cmdline", s.daemon("first")), s.token)
+	require.NotContains(t, s.sh("tr '\\0' ' ' < /proc/%d/cmdline", s.daemon().PID), s.token)
 	status := s.sh("echo first > first/file; flock first/file %s status work", s.far)
 	require.Contains(t, status, must(os.Hostname())+":"+s.path("first")+" (exclusive)")
 	require.Regexp(t, "exclusive flock on /?file, by pid", status)
@@ -190,9 +183,10 @@ func TestARemoteMountSaysWhatWentWrong(t *testing.T) {
 	s.fails(s.far+" unmount new", "no remote mount is there")
 	s.fails("cd work; coppice unmount .", "is busy")
 
-	s.sh("echo kept > work/file; kill -9 %s; while stat -f work; do sleep 0.01; done", s.daemon("work"))
+	s.sh("echo kept > work/file; sync work/file")
+	s.killDaemon()
 	s.sh("%s mount work work --patience 1s; grep kept work/file", s.far)
-	s.sh("kill -9 %s; while stat -f work; do sleep 0.01; done", s.daemon("work"))
+	s.killDaemon()
 	s.fails("coppice unmount work", "its process had died")
 
 	s.mount("work", "--patience 1s")

@@ -88,8 +88,8 @@ func TestMountsRefuseClearly(t *testing.T) {
 func TestStoppingTheServerKeepsUnsyncedWritesOfABusyMount(t *testing.T) {
 	s := serving(t)
 	must(s.open("work/file", os.O_WRONLY|os.O_CREATE).WriteString("unsynced"))
-	s.stop()
-	require.Empty(t, s.sh("ls work"))
+	s.terminate()
+	s.killDaemon()
 	s.start()
 	require.Equal(t, "unsynced", s.sh("cat work/file"))
 }
@@ -99,11 +99,13 @@ func TestStoppingTheServerKeepsUnsyncedWritesOfABusyMount(t *testing.T) {
 const requireFUSECloseOnExec = `fd=$(find /proc/%s/fd -lname '*/fuse' -printf '%%f'); test -n "$fd"
 	test $(( $(awk '/^flags/ {print $2}' /proc/%[1]s/fdinfo/$fd) & 02000000 )) -ne 0`
 
-func TestAServersChildrenDoNotInheritItsMounts(t *testing.T) {
+func TestTheDaemonsChildrenDoNotInheritItsMounts(t *testing.T) {
 	s := newSite(t)
 	s.start()
 	s.sh("coppice create work; coppice mount work work")
-	s.sh(requireFUSECloseOnExec, fmt.Sprint(s.PID()))
+	s.sh(requireFUSECloseOnExec, fmt.Sprint(s.daemon().PID))
+	s.sh("coppice daemon upgrade")
+	s.sh(requireFUSECloseOnExec, fmt.Sprint(s.daemon().PID))
 }
 
 // The next two run in a mount namespace of their own, with their own /dev/fuse.
@@ -115,9 +117,11 @@ func TestAUserWhoIsNotRootCanMount(t *testing.T) {
 		ready() { for i in $(seq 500); do coppice status >/dev/null 2>&1 && return; sleep 0.02; done; false; }
 		coppice serve --mount work:work 2>>log & ready
 		echo mine > work/file; coppice checkpoint work c >/dev/null
-		`+fmt.Sprintf(requireFUSECloseOnExec, "$!")+`
+		daemon=$(coppice daemon upgrade | awk '/^Process/ {print $2}')
+		`+fmt.Sprintf(requireFUSECloseOnExec, "$daemon")+`
 		kill -9 $!; wait $! 2>/dev/null || true
-		coppice serve 2>>log & trap "kill $!; wait; grep -c $PWD /proc/mounts || true" EXIT; ready
+		coppice serve 2>>log & ready
+		trap "kill $!; wait; coppice unmount work >&/dev/null; grep -c $PWD /proc/mounts || true" EXIT
 		coppice mount work@c old >/dev/null; cat work/file old/file; stat -c %u work
 		touch old/file 2>/dev/null || coppice unmount old >/dev/null`), 0o644))
 	require.Equal(t, "mine\nmine\n65534\n0", s.sh(`mkdir dev home; chown 65534 home; unshare --mount sh -ec '

@@ -57,13 +57,14 @@ func TestAStopOutlastsTheReaderOfItsLog(t *testing.T) {
 }
 
 func TestAnInterruptedRemoteMountLeavesNoDeadOne(t *testing.T) {
+	need(t, "ss")
 	s := servingFar(t)
 	require.NoError(t, s.Freeze())
-	s.sh(`%s mount work work & until grep -qsa "foreground.*$PWD/work" /proc/[0-9]*/cmdline; do sleep 0.05; done
-		kill $!; ! wait $!`, s.far)
+	s.sh(`%s mount work work & until ss -Htn dst %s | grep -q .; do sleep 0.05; done; kill $!; ! wait $!`,
+		s.far, s.flags[1])
 	require.NoError(t, s.Thaw())
-	s.sh(`timeout 30 sh -c "until coppice status work | grep -q 'ended clean'; do sleep 0.05; done"
-		test -z "$(findmnt -M $PWD/work)"`)
+	s.awaitNoDaemon()
+	s.sh(`test -z "$(findmnt -M $PWD/work)"; coppice rm work`)
 }
 
 func TestASignalEndsAnExportWhoseReaderHasStalled(t *testing.T) {

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/host/mountd"
 	"github.com/coppicefs/coppice/internal/host/supervise"
 	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
@@ -78,6 +79,7 @@ func newSite(t *testing.T) *site {
 				t.Error(err)
 			}
 		}
+		launch.RemoveMounts(func(r mountd.Record) bool { return r.DataDir != "" && strings.HasPrefix(r.Dir, s.dir+"/") })
 		for _, m := range must(mountinfo.GetMounts(mountinfo.PrefixFilter(s.dir))) {
 			t.Errorf("%s was left mounted (unmounting: %v)", m.Mountpoint, unix.Unmount(m.Mountpoint, unix.MNT_DETACH))
 		}
@@ -103,18 +105,26 @@ func (s *site) log() string {
 }
 
 func (s *site) start() {
-	server, err := launch.Start(filepath.Join(binDir, "coppice"), s.data, s.path("server.log"), s.flags...)
-	require.NoError(s.t, err)
+	server := must(launch.Spawn(
+		[]string{"env", s.mark()}, filepath.Join(binDir, "coppice"), s.data, s.path("server.log"), s.flags...))
+	require.NoError(s.t, server.Await())
 	s.Server = server
 }
 
+// stop also removes the server's mounts, until its next start.
 func (s *site) stop() {
 	require.NoError(s.t, s.Stop())
 	s.Server = nil
 }
 
+// terminate leaves the server's mounts waiting for it.
+func (s *site) terminate() {
+	require.NoError(s.t, s.Terminate())
+	s.Server = nil
+}
+
 func (s *site) restart() {
-	s.stop()
+	s.terminate()
 	s.start()
 }
 
@@ -123,7 +133,7 @@ func (s *site) crash() {
 	s.start()
 }
 
-// mark returns a variable that gives the site's attachments a daemon of their own, as a try's mark does.
+// mark returns a variable that gives the site's mounts and attachments a daemon of their own, as a try's mark does.
 func (s *site) mark() string { return supervise.MarkPrefix + "SITE=" + s.dir + "/" }
 
 func (s *site) command(script string) *exec.Cmd {

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
@@ -51,8 +52,8 @@ func TestAnUnlinkedFileWorksAndItsSpaceReturnsAfterACrash(t *testing.T) {
 	require.NoError(t, f.Sync())
 	require.Greater(t, s.liveBytes(), int64(8<<20))
 
-	s.crash()
-	require.Less(t, s.liveBytes(), int64(4096))
+	s.crashMachine()
+	require.Eventually(t, func() bool { return s.liveBytes() < 4096 }, time.Minute, 10*time.Millisecond)
 }
 
 func TestSQLiteWithSmallPagesSurvivesVacuumAndRemount(t *testing.T) {
@@ -96,13 +97,13 @@ func TestReadingManyLargeFilesStaysWithinTheMemoryBudget(t *testing.T) {
 	require.Less(t, must(s.PeakMemory()), int64(budget))
 }
 
-func TestAKilledServerClearsItsMountsAndMakesThemAgain(t *testing.T) {
+func TestAServerMakesItsMountsAgainAfterItsMachineCrashes(t *testing.T) {
 	s := serving(t)
 	s.sh("echo kept > work/file; coppice checkpoint work c; coppice mount work@c old; coppice mount work gone; " +
 		"umount gone")
 	s.sh("while coppice status | grep -q gone; do sleep 0.01; done")
 	held := s.open("work/file", os.O_RDWR)
-	s.crash()
+	s.crashMachine()
 	require.Error(t, held.Sync(), "a sync must not succeed for a session that ended")
 	require.Equal(t, "kept\nkept\n2", s.sh("cat work/file old/file; grep -c %s /proc/mounts", s.dir))
 	s.fails("touch old/new", "Read-only file system")

@@ -53,7 +53,7 @@ func TestTheKernelsNBDDriverInAGuest(t *testing.T) {
 	s.sh("coppice create raw --block 64M; coppice create fs --block 1G")
 	g := s.bootHost(s.flags[1], 2, []string{"fio"})
 
-	t.Log("fio verifies through kills of the server")
+	t.Log("fio verifies through kills of the server, and upgrades of the daemon")
 	// The kernel uses a connection for each CPU.
 	require.Equal(t, "/dev/nbd0 2 512 write back", g.sh(`device=$(coppice attach raw); cd /sys/block/nbd0
 		echo $device $(ls mq | wc -l) $(cat queue/logical_block_size queue/write_cache)`))
@@ -64,6 +64,7 @@ func TestTheKernelsNBDDriverInAGuest(t *testing.T) {
 	for range 3 {
 		g.sh("was=$(cat /sys/block/nbd0/stat); until test $(awk '{ print $5 }' /sys/block/nbd0/stat) -gt $(($(echo " +
 			"$was | cut -d' ' -f5) + 50)); do test ! -e /run/outcome; sleep 0.1; done")
+		g.sh("coppice daemon upgrade")
 		s.crash()
 	}
 	g.sh("touch /run/enough; until test -s /run/outcome; do sleep 0.1; done; cat /run/fio; grep passed /run/outcome")

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"strings"
 
 	"github.com/coppicefs/coppice/engine/internal/history"
 	"github.com/coppicefs/coppice/engine/internal/volume"
@@ -61,6 +62,9 @@ const (
 func WithinTries(ctx context.Context, keys string) context.Context {
 	return volume.WithinTries(ctx, keys)
 }
+
+// TriesOf returns the keys that WithinTries put in a context.
+func TriesOf(ctx context.Context) string { return strings.Join(volume.TryKeysOf(ctx), ",") }
 
 // BeginTry checkpoints a disk, to which the disk returns unless EndTry is told of success. If ctx ends first, that is
 // taken for a crash. Ended gets the try once it is over, or is closed if the engine closes first.

@@ -9,6 +9,8 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
+	"sync/atomic"
 
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
@@ -24,9 +26,15 @@ import (
 type device struct {
 	fd   int      // for the loop, which ends before the device is closed
 	file *os.File // owns fd, and lets others use it while it may be closed
+
+	notifying sync.RWMutex // held for reading while a notification is being sent
+	muted     atomic.Bool
 }
 
-// mountDevice mounts a FUSE file system at dir. Requests to it wait until the caller answers them.
+func newDevice(file *os.File) *device { return &device{fd: int(file.Fd()), file: file} }
+
+// mountDevice mounts a FUSE file system at dir, in place of any dead mount there. Requests to it wait until the caller
+// answers them.
 func mountDevice(dir string, opts Options, readOnly bool) (*device, error) {
 	source := cmp.Or(opts.Source, mountpoint.Subtype)
 	options := []string{"default_permissions", fmt.Sprintf("max_read=%d", opts.maxRequest())}
@@ -43,23 +51,41 @@ func mountDevice(dir string, opts Options, readOnly bool) (*device, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &device{fd: fd, file: os.NewFile(uintptr(fd), kernel.FUSEDevice)}, nil
+	return newDevice(os.NewFile(uintptr(fd), kernel.FUSEDevice)), nil
 }
 
-// mountAsRoot calls mount(2), and returns the device's descriptor.
+// mountAsRoot makes the mount itself, and returns the device's descriptor.
 func mountAsRoot(dir, source string, options []string, privileged bool) (int, error) {
-	// os.OpenFile would make the descriptor non-blocking, and every request would then go through Go's poller.
-	fd, err := unix.Open(kernel.FUSEDevice, unix.O_RDWR|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return -1, fmt.Errorf("open %s: %w", kernel.FUSEDevice, err)
+	options = append(options, "allow_other", fmt.Sprintf("rootmode=%o", unix.S_IFDIR),
+		fmt.Sprintf("user_id=%d", os.Geteuid()), fmt.Sprintf("group_id=%d", os.Getegid()))
+	if mountpoint.IsDead(dir) {
+		fd, err := withNewDevice(func(option string) error {
+			return mountpoint.Replace(dir, source, append(options, option), privileged)
+		})
+		if err == nil {
+			return fd, nil
+		}
+	}
+	if _, err := mountpoint.ClearDead(dir); err != nil {
+		return -1, err
 	}
 	flags := uintptr(unix.MS_NOATIME)
 	if !privileged {
 		flags |= unix.MS_NOSUID | unix.MS_NODEV
 	}
-	data := fmt.Sprintf("fd=%d,rootmode=%o,user_id=%d,group_id=%d,allow_other,%s",
-		fd, unix.S_IFDIR, os.Geteuid(), os.Getegid(), strings.Join(options, ","))
-	if err := unix.Mount(source, dir, "fuse."+mountpoint.Subtype, flags, data); err != nil {
+	return withNewDevice(func(option string) error {
+		return unix.Mount(source, dir, "fuse."+mountpoint.Subtype, flags, strings.Join(append(options, option), ","))
+	})
+}
+
+// withNewDevice opens the device, and gives mount the option that names it. It returns the descriptor.
+func withNewDevice(mount func(option string) error) (int, error) {
+	// os.OpenFile would make the descriptor non-blocking, and every request would then go through Go's poller.
+	fd, err := unix.Open(kernel.FUSEDevice, unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return -1, fmt.Errorf("open %s: %w", kernel.FUSEDevice, err)
+	}
+	if err := mount(fmt.Sprintf("fd=%d", fd)); err != nil {
 		_ = unix.Close(fd) // Nothing was written.
 		return -1, err
 	}
@@ -84,6 +110,9 @@ func mountThroughHelper(dir, source string, options []string) (int, error) {
 	helper := exec.Command(kernel.FUSEHelper, "-o", strings.Join(options, ","), "--", dir)
 	helper.ExtraFiles = []*os.File{theirs}
 	helper.Env = []string{"_FUSE_COMMFD=3"}
+	if _, err := mountpoint.ClearDead(dir); err != nil {
+		return -1, err
+	}
 	if output, err := helper.CombinedOutput(); err != nil {
 		return -1, fmt.Errorf("%s failed (%w): %s", kernel.FUSEHelper, err, bytes.TrimSpace(output))
 	}
@@ -148,7 +177,23 @@ func (d *device) notify(code int32, body any, suffix string) {
 	message, _ = binary.Append(message, binary.NativeEndian, header) // A struct of fixed size always encodes.
 	message, _ = binary.Append(message, binary.NativeEndian, body)
 	message = append(message, suffix...)
-	d.use(func(fd int) { _, _ = unix.Write(fd, message) })
+	d.notifying.RLock()
+	defer d.notifying.RUnlock()
+	if !d.muted.Load() {
+		d.use(func(fd int) { _, _ = unix.Write(fd, message) })
+	}
+}
+
+// mute ends notifications, and waits for those in progress. The kernel may hold one up until a request is answered, and
+// meanwhile closing the device would not end the connection.
+func (d *device) mute() {
+	d.notifying.Lock()
+	defer d.notifying.Unlock()
+	d.muted.Store(true)
+}
+
+func (d *device) setNonblocking(on bool) {
+	d.use(func(fd int) { _ = unix.SetNonblock(fd, on) }) // It fails only for a closed descriptor.
 }
 
 // pollProbe names an empty file that go-fuse's parser shows in the root of every mount, for disablePolling.

@@ -5,5 +5,5 @@
 // Node ids are inode numbers, so a mount keeps no table of them and its memory does not grow with
 // the files that the kernel knows.
 //
-// The package has two locks, one for the table of open files and one for the readers. Neither is held across a call.
+// A mount can move to another process: see Suspend, Export and Inherit. No lock is held across a call to the session.
 package fuse

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"runtime"
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -35,21 +36,28 @@ var spinners atomic.Int32
 // go-fuse's Server, which always keeps spare readers and so is slower for a program that waits for each reply.
 type loop struct {
 	fd         int // the device's descriptor, which stays open until serve has returned
+	device     *device
 	protocol   *gofuse.ProtocolServer
 	handler    *handler
 	maxRequest int
 	readers    readers
 	replies    *semaphore.Weighted // counts the bytes of replies to reads
 	awaited    atomic.Int32        // counts the unanswered requests that a program is waiting for
+	gate       gate
+	waits      lockWaits
+
+	init     request // the kernel's first request
+	features uint64  // the flags of the reply to it
 }
 
-func newLoop(dev *device, h *handler, opts Options) *loop {
-	l := &loop{fd: dev.fd, handler: h, maxRequest: opts.maxRequest()}
+// newLoop returns a loop that will not agree to the refused features.
+func newLoop(dev *device, h *handler, opts Options, refused uint64) *loop {
+	l := &loop{fd: dev.fd, device: dev, handler: h, maxRequest: opts.maxRequest()}
 	l.readers.read = l.read
 	l.readers.budget = maxWriteBuffers * l.maxRequest
 	l.replies = semaphore.NewWeighted(maxReadBuffers * int64(l.maxRequest))
 	l.protocol = gofuse.NewProtocolServer(h, &gofuse.MountOptions{
-		MaxWrite: l.maxRequest, MaxBackground: maxBackground,
+		MaxWrite: l.maxRequest, MaxBackground: maxBackground, DisabledCapabilities: refused,
 		EnableLocks: true, EnableSymlinkCaching: true, ExplicitDataCacheControl: true,
 		ExtraCapabilities: gofuse.CAP_HANDLE_KILLPRIV_V2 | // This saves a round trip before each write.
 			gofuse.CAP_ASYNC_DIO | // This lets a loop device queue requests.
@@ -68,14 +76,27 @@ func (l *loop) handshake() error {
 		return fmt.Errorf("read the kernel's first request: %w", err)
 	}
 	defer buffers.Put(q)
-	reply := l.handle(q, make([]byte, headroom))
-	if replyFailed(reply) {
-		return errors.New("this kernel's version of the FUSE protocol is not supported")
+	reply, err := l.negotiate(q)
+	if err != nil {
+		return err
 	}
 	if _, err := syscall.Write(l.fd, reply); err != nil {
 		return fmt.Errorf("answer the kernel's first request: %w", err)
 	}
 	return nil
+}
+
+// negotiate gives the parser an INIT request, and returns its reply.
+func (l *loop) negotiate(init request) ([]byte, error) {
+	const flagsAt, moreFlagsAt = 16 + 12, 16 + 32 // in struct fuse_init_out, past the header
+	out := make([]byte, headroom)
+	reply := l.handle(init, out)
+	if replyFailed(reply) {
+		return nil, errors.New("this kernel's version of the FUSE protocol is not supported")
+	}
+	low, high := binary.NativeEndian.Uint32(out[flagsAt:]), binary.NativeEndian.Uint32(out[moreFlagsAt:])
+	l.init, l.features = slices.Clone(init), uint64(high)<<32|uint64(low)
+	return reply, nil
 }
 
 // serve returns once the kernel has let go of the mount, and every request has been answered.
@@ -84,21 +105,33 @@ func (l *loop) serve() { l.readers.run() }
 // read is one reader. It answers requests until the mount ends or has no more need of it.
 func (l *loop) read() {
 	for stay, hurried := true, false; stay; {
-		began := time.Now()
-		if hurried {
-			l.spin(began)
+		stay = l.gate.enter()
+		if stay {
+			stay, hurried = l.readOne(hurried)
 		}
-		q, err := l.receive()
-		if err != nil {
-			l.end(err)
-			return
-		}
-		soon := time.Since(began) < 2*spinTime // The second spinTime allows for a wake-up.
-		var alone bool
-		alone, stay = l.answer(q, cap(q)-headroom)
-		hurried = alone && soon
-		buffers.Put(q)
+		l.gate.leave()
 	}
+}
+
+// readOne answers one request. It reports whether the reader should take another, and whether that is likely to come
+// at once.
+func (l *loop) readOne(expected bool) (stay, hurried bool) {
+	began := time.Now()
+	if expected {
+		l.spin(began)
+	}
+	q, err := l.receive()
+	if errors.Is(err, syscall.EAGAIN) { // The loop is being drained.
+		return true, false
+	}
+	if err != nil {
+		l.end(err)
+		return false, false
+	}
+	defer buffers.Put(q)
+	soon := time.Since(began) < 2*spinTime // The second spinTime allows for a wake-up.
+	alone, stay := l.answer(q, cap(q)-headroom)
+	return stay, alone && soon
 }
 
 // spin stays awake until a request arrives, or spinTime has passed.
@@ -160,17 +193,27 @@ func (l *loop) answer(q request, weight int) (alone, stay bool) {
 	}
 	out := buffers.Get(q.replyData())
 	defer buffers.Put(out)
-	reply := l.handle(q, out)
+	var reply []byte
+	if q.opcode() == opSetLkw {
+		reply = l.awaitLock(q, out)
+	} else {
+		reply = l.handle(q, out)
+	}
 	if awaited {
 		l.awaited.Add(-1)
 	}
 	keptOthersWaiting := alone && awaited && l.hasRequest() // The reply may bring the next request.
-	if len(reply) > 0 {
-		if _, err := syscall.Write(l.fd, reply); err != nil {
-			l.handler.log.Debug("the kernel did not take a reply", "opcode", q.opcode(), "error", err)
-		}
-	}
+	l.reply(q, reply)
 	return alone, l.readers.done(weight, keptOthersWaiting)
+}
+
+func (l *loop) reply(q request, reply []byte) {
+	if len(reply) == 0 {
+		return
+	}
+	if _, err := syscall.Write(l.fd, reply); err != nil {
+		l.handler.log.Debug("the kernel did not take a reply", "opcode", q.opcode(), "error", err)
+	}
 }
 
 // handle writes the reply into out and returns it. It is empty if the request takes none.

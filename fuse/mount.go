@@ -2,6 +2,7 @@ package fuse
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -43,24 +44,26 @@ type Options struct {
 type Mount struct {
 	entry  *mountinfo.Info // its line in the mount table, as it was when mounted
 	fs     vfs.FileSystem
+	lean   bool
+	loop   *loop
 	device atomic.Pointer[device] // nil until the kernel has agreed on the protocol
 
-	released chan struct{} // closed when the kernel lets go
-	finish   func() error
-	done     chan struct{}
+	handedOver atomic.Bool
+	released   chan struct{} // closed when the kernel lets go
+	finish     func() error
+	done       chan struct{}
 }
 
-// New mounts a session at dir, which it creates if need be, and returns once the mount is usable.
-// Root's mounts are open to all users, under the usual permissions; anyone else's only to them.
+// New mounts a session at dir, which it creates if need be, and returns once the mount is usable. It replaces a mount
+// there whose process has died. Root's mounts are open to all users, under the usual permissions; anyone else's only to
+// them.
 func New(dir string, open vfs.Opener, opts Options) (*Mount, error) {
 	opts.Log = cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
 	if err := opts.check(dir); err != nil { // This comes first, since opening a session may cut other sessions off.
 		return nil, err
 	}
-	m := &Mount{released: make(chan struct{}), done: make(chan struct{})}
-	m.finish = sync.OnceValue(m.endSession)
-	var err error
-	if m.fs, err = open((*kernelCache)(m)); err != nil {
+	m, err := newMount(open, opts)
+	if err != nil {
 		return nil, err
 	}
 	if err := mountpoint.Make(dir); err != nil {
@@ -72,30 +75,46 @@ func New(dir string, open vfs.Opener, opts Options) (*Mount, error) {
 	return m, nil
 }
 
+func newMount(open vfs.Opener, opts Options) (m *Mount, err error) {
+	m = &Mount{lean: opts.Lean, released: make(chan struct{}), done: make(chan struct{})}
+	m.finish = sync.OnceValue(m.endSession)
+	m.fs, err = open((*kernelCache)(m))
+	return m, err
+}
+
 // start mounts the session and serves it in the background. If it fails, it leaves nothing mounted.
 func (m *Mount) start(dir string, opts Options) error {
 	dev, err := mountDevice(dir, opts, m.fs.ReadOnly())
 	if err != nil {
 		return err
 	}
-	l := newLoop(dev, newHandler(m.fs, opts.Log), opts)
+	l := newLoop(dev, newHandler(m.fs, opts.Log), opts, 0)
 	if err := l.handshake(); err != nil {
 		dev.close()
 		return errors.Join(err, mountpoint.Unmount(dir, true))
 	}
-	m.device.Store(dev)
-	go func() {
-		l.serve()
-		dev.close()
-		close(m.released)
-		if err := m.finish(); err != nil {
-			opts.Log.Error("the last writes to a mount are not durable", "dir", dir, "error", err)
-		}
-	}()
+	m.serve(l, dir)
 	if err := m.awaitUsable(dir); err != nil {
 		return errors.Join(err, mountpoint.Unmount(dir, true))
 	}
 	return nil
+}
+
+// serve runs the loop in the background, and then ends the session.
+func (m *Mount) serve(l *loop, dir string) {
+	m.loop = l
+	m.device.Store(l.device)
+	go func() {
+		l.serve()
+		if m.handedOver.Load() {
+			time.Sleep(drainTime) // This lets the session's last invalidations reach the kernel.
+		}
+		l.device.close()
+		close(m.released)
+		if err := m.finish(); err != nil {
+			l.handler.log.Error("the last writes to a mount are not durable", "dir", dir, "error", err)
+		}
+	}()
 }
 
 // awaitUsable returns once the mount has answered a request, and records its entry in the mount table.
@@ -118,6 +137,9 @@ func (opts Options) check(dir string) error {
 	if opts.Privileged && os.Geteuid() != 0 {
 		return errs.New(vfs.ErrNotPermitted, "only a mount served by root can honour setuid bits and device nodes")
 	}
+	if mountpoint.IsDead(dir) { // It keeps writes from the folder beneath until the new mount is ready.
+		return nil
+	}
 	err := mountpoint.Check(dir)
 	if opts.OverFiles && errors.Is(err, mountpoint.ErrHasFiles) {
 		opts.Log.Warn("the mount hides files that were written there while it was down; unmount it to see them")
@@ -134,7 +156,7 @@ func (opts Options) maxRequest() int {
 	return maxRequest
 }
 
-// Done is closed once the mount is gone, whoever unmounted it.
+// Done is closed once this process no longer serves the mount, whoever unmounted it.
 func (m *Mount) Done() <-chan struct{} { return m.done }
 
 // Dir returns where the mount is now, since a directory above it may have been renamed. It is empty
@@ -189,7 +211,21 @@ func (m *Mount) Unmount(force bool) error {
 	return m.finish()
 }
 
-// endSession runs once, when the mount has left the tree.
+// Disconnect makes everything written to the mount durable, and stops serving it. The dead mount stays in the tree, so
+// calls fail with ENOTCONN and do not reach the folder beneath. New replaces such a mount.
+func (m *Mount) Disconnect() error {
+	if dir := m.Dir(); dir != "" {
+		mountpoint.WriteBack(dir)
+	}
+	err := m.finish()
+	m.loop.device.mute()
+	m.loop.gate.end()
+	_ = m.loop.drain(context.Background()) // It fails only if its context ends.
+	<-m.released
+	return err
+}
+
+// endSession runs once, when this process stops serving the mount.
 func (m *Mount) endSession() error {
 	defer close(m.done)
 	return m.fs.Close()

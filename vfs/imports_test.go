@@ -30,7 +30,7 @@ func TestVFSLinksOnlyTheStandardLibrary(t *testing.T) {
 }
 
 func TestClientsLinkNeitherPebbleNorRaftNorACloudSDK(t *testing.T) {
-	clients := strings.Join(linkedModules(t, "client", "attach", "fuse"), "\n")
+	clients := strings.Join(linkedModules(t, "client", "attach", "fuse", "mount"), "\n")
 	server := strings.Join(linkedModules(t, "cmd/coppice"), "\n")
 	for _, heavy := range []string{
 		"github.com/cockroachdb/pebble", "go.etcd.io/raft", "github.com/aws/", "cloud.google.com/", "github.com/Azure/",

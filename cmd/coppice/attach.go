@@ -13,7 +13,6 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/attach"
-	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/host/kernel"
@@ -29,7 +28,7 @@ func (a *app) attach() *cobra.Command {
 		Long: `Makes a block disk a device, and prints its path: /dev/nbdN, or /dev/loopN where the kernel has no
 NBD. A checkpoint is read-only, and a disk has one writer at a time. It needs root.
 
-A background process serves the device. While the server restarts or a cluster changes its leader,
+The host's daemon serves the device. While the server restarts or a cluster changes its leader,
 I/O pauses and then continues. A checkpoint includes writes that were still in this machine's cache.`,
 		Example: "  device=$(coppice attach vm-1)\n  coppice attach vm-1@before-upgrade",
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -104,27 +103,6 @@ func (a *app) attachWith(ctx context.Context, ref string, opts attach.Options, f
 	}
 	return errors.Join(err, held.Detach(true))
 }
-
-// serveDevices is the main function of the background process that serves attached devices.
-func serveDevices(name string) {
-	debug.SetGCPercent(50) // Nearly all of its memory is buffers, which are quick to collect.
-	kernel.MarkAsFlusher()
-	k := mountd.Devices{Log: new(app).logger(slog.LevelInfo), Explain: func(target client.Options, err error) error {
-		return rewordedError{err, (&app{target: target}).explain(err)}
-	}}
-	if err := k.Serve(untilSignal(context.Background()), name); err != nil {
-		k.Log.Error("cannot serve devices", "error", err)
-	}
-}
-
-// rewordedError is an error with new text, which still matches its cause in errors.Is.
-type rewordedError struct {
-	cause error
-	text  string
-}
-
-func (r rewordedError) Error() string { return r.text }
-func (r rewordedError) Unwrap() error { return r.cause }
 
 func (a *app) detach() *cobra.Command {
 	var force bool

@@ -35,13 +35,28 @@ func main() {
 		supervise.Guard(os.Args[2], os.Args[3])
 		return
 	}
-	if len(os.Args) == 3 && os.Args[1] == mountd.DevicesArg {
-		serveDevices(os.Args[2])
+	if len(os.Args) == 3 && os.Args[1] == mountd.GuardArg {
+		mountd.Guard(os.Args[2])
 		return
+	}
+	if len(os.Args) > 1 && os.Args[1] == mountd.DaemonArg {
+		os.Exit(serveInherited(os.Args[2:]))
 	}
 	debug.SetGCPercent(shortLivedGC)
 	a := &app{}
-	cmd, err := a.root().ExecuteContextC(context.Background())
+	root := a.root()
+	if isMountHelper(os.Args[0]) {
+		args, err := mountHelperArgs(os.Args[1:])
+		if err != nil {
+			fmt.Fprintln(os.Stderr, "coppice:", printable(err.Error()))
+			os.Exit(exitFailure)
+		}
+		if args == nil {
+			return
+		}
+		root.SetArgs(args)
+	}
+	cmd, err := root.ExecuteContextC(context.Background())
 	if err == nil {
 		return
 	}

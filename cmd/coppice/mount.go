@@ -1,14 +1,19 @@
 package main
 
 import (
+	"context"
 	"errors"
+	"fmt"
+	"os"
 
 	"connectrpc.com/connect"
 	"github.com/spf13/cobra"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/attach"
+	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/internal/host/mountd"
+	"github.com/coppicefs/coppice/internal/host/mountpoint"
 	"github.com/coppicefs/coppice/internal/host/remote"
 )
 
@@ -20,8 +25,9 @@ func (a *app) mount() *cobra.Command {
 		Use:   "mount REF DIR",
 		Short: "Mount a disk or a checkpoint",
 		Long: `Mounts a disk at DIR, which is made if need be, and returns when the mount is usable. A checkpoint
-is read-only, and a block disk shows as DIR/disk.img. The mount comes back whenever the server
-restarts, until it is unmounted.
+is read-only, and a block disk shows as DIR/disk.img. The host's daemon serves the mount, so it pauses
+while the server restarts or a cluster changes its leader, and open files stay valid. The server
+mounts it again after a reboot, until it is unmounted.
 
 REF can also be the URL of an existing bucket. That mounts a linked disk which is named after the
 bucket, and is made if need be.
@@ -29,8 +35,7 @@ bucket, and is made if need be.
 With --fs ext4, a block disk is attached, and the ext4 on it is mounted. That needs root, and is
 as fast as the host's own. A disk is formatted only if it has never been written.
 
-With --server, the mount is on this machine, and a background process serves it. It pauses
-while the server restarts or a cluster changes its leader, and open files stay valid.`,
+With --server, the mount is on this machine. To have it back after a reboot, list it in /etc/fstab.`,
 		Example: "  coppice mount work ./work\n  coppice mount work@c7 /tmp/before\n" +
 			"  coppice mount s3://datasets/corpus ./corpus\n" +
 			"  coppice mount build ./build --fs ext4\n" +
@@ -48,8 +53,8 @@ while the server restarts or a cluster changes its leader, and open files stay v
 			case spec.GetForce() && !spec.GetExclusive():
 				return usagef("--force takes exclusive use from another mount, so it needs --exclusive")
 			case a.target.Server == "" && (cmd.Flags().Changed("foreground") || cmd.Flags().Changed("patience")):
-				return usagef(
-					"--foreground and --patience need --server or --fs; otherwise the server itself serves the mount")
+				return usagef("--foreground and --patience need --server or --fs; " +
+					"the server's own mounts take its --mount-patience")
 			case isURL(args[0]):
 				if err := a.useLinkedDisk(cmd.Context(), spec, refresh); err != nil {
 					return err
@@ -107,7 +112,8 @@ func (a *app) unmount() *cobra.Command {
 		Use:     "unmount DIR",
 		Aliases: []string{"umount"},
 		Short:   "Remove a mount",
-		Long:    "Removes a mount, and returns once everything written to it is durable.",
+		Long: `Removes a mount, and returns once everything written to it is durable. It also removes a mount of a
+server that is down, which mounts it again when it starts.`,
 		Example: "  coppice unmount ./work",
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			if request.Dir, err = absolute(args[0]); err != nil {
@@ -117,10 +123,7 @@ func (a *app) unmount() *cobra.Command {
 			if !errors.Is(err, attach.ErrNotAttached) {
 				return err
 			}
-			response, err := mountd.Unmount(cmd.Context(), request)
-			if errors.Is(err, mountd.ErrNotKept) && a.target.Server == "" {
-				response, err = a.client.Unmount(cmd.Context(), request)
-			}
+			response, err := a.unmountFUSE(cmd.Context(), request)
 			if err != nil {
 				return advise(err, connect.CodeFailedPrecondition, "stop whatever is using it, or pass --force")
 			}
@@ -130,4 +133,39 @@ func (a *app) unmount() *cobra.Command {
 	}
 	cmd.Flags().BoolVarP(&request.Force, "force", "f", false, "unmount even while processes use it; they get errors")
 	return a.takes(cmd, pathArg)
+}
+
+// unmountFUSE asks the server that made a mount, so that it forgets the mount. If there is none to ask, it asks the
+// process that serves the mount.
+func (a *app) unmountFUSE(ctx context.Context, r *coppicev1.UnmountRequest) (*coppicev1.UnmountResponse, error) {
+	dir, err := mountpoint.Canonical(r.GetDir())
+	if err != nil {
+		return nil, err
+	}
+	record, _ := mountd.Find(dir)
+	if record.DataDir == "" {
+		response, err := mountd.Unmount(ctx, r)
+		if errors.Is(err, mountd.ErrNotKept) && a.target.Server == "" {
+			return a.client.Unmount(ctx, r)
+		}
+		return response, err
+	}
+	target := client.Options{DataDir: record.DataDir}
+	if a.target.Server == "" && a.target.DataDir == record.DataDir {
+		target = a.target
+	}
+	server, err := client.New(target)
+	if err != nil {
+		return nil, err
+	}
+	response, err := server.Unmount(ctx, r)
+	_, isDown := errors.AsType[client.DialError](err)
+	if !isDown && connect.CodeOf(err) != connect.CodeNotFound {
+		return response, err
+	}
+	response, err = mountd.Unmount(ctx, r)
+	if err == nil && isDown && !a.json {
+		fmt.Fprintln(os.Stderr, "coppice: its server is down, and will mount it again when it starts")
+	}
+	return response, err
 }

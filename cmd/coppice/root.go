@@ -71,7 +71,7 @@ A REF is DISK or DISK@CHECKPOINT. Names are 1 to 63 of a-z, 0-9 and '-'. Sizes a
 	group("Server", a.serve(), a.status(), a.flush(), a.gc(), a.check(), a.doctor(), a.bench(), a.cluster())
 	group("Disks", a.create(), a.ls(), a.mount(), a.unmount(), a.refresh(), a.resize(), a.set(), a.export(),
 		a.rm(), a.restore())
-	group("Devices", a.attach(), a.detach(), a.attachments())
+	group("Devices", a.attach(), a.detach(), a.attachments(), a.daemon())
 	group("History", a.checkpoint(), a.branch(), a.rollback(), a.log(), a.diff(), a.merge(), a.try(), a.mcp())
 	group("Sandboxes", a.sandbox())
 	group("Access", a.tenant(), a.token(), a.image())
@@ -115,8 +115,8 @@ func fromEnvironment(flags *pflag.FlagSet) {
 	})
 }
 
-// configure fills the flags that were not given from the environment.
-func (a *app) configure(cmd *cobra.Command) (err error) {
+// applyEnvironment fills the flags that were not given from the environment.
+func applyEnvironment(cmd *cobra.Command) (err error) {
 	cmd.Flags().VisitAll(func(f *pflag.Flag) {
 		for _, name := range f.Annotations[envAnnotation] {
 			if value := os.Getenv(name); value != "" && !f.Changed {
@@ -126,7 +126,12 @@ func (a *app) configure(cmd *cobra.Command) (err error) {
 			}
 		}
 	})
-	if err != nil {
+	return err
+}
+
+// configure checks the global flags, and makes the client.
+func (a *app) configure(cmd *cobra.Command) (err error) {
+	if err := applyEnvironment(cmd); err != nil {
 		return err
 	}
 	if a.target.DataDir == "" && a.target.Server == "" {

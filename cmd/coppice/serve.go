@@ -16,6 +16,7 @@ import (
 	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/host/kernel"
+	"github.com/coppicefs/coppice/internal/host/remote"
 	"github.com/coppicefs/coppice/internal/server/node"
 	"github.com/coppicefs/coppice/internal/socket"
 )
@@ -27,13 +28,15 @@ func (a *app) serve() *cobra.Command {
 	var peers clusterFlags
 	var vms sandboxFlags
 	store := newStoreFlags()
+	patience := duration{Duration: remote.DefaultPatience}
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the server",
 		Long: `Runs the server in the foreground. It listens on control.sock and nbd.sock in the data directory,
 and mounts again whatever was mounted when it last ran.
 
-On SIGTERM or Ctrl-C it pauses sandboxes, unmounts everything, makes every write durable, and tries to flush.
+On SIGTERM or Ctrl-C it pauses sandboxes, makes every write durable, and tries to flush. Its mounts stay:
+their calls wait for the next start, and 'coppice unmount' removes one while the server is down.
 If a single server still has changes that are not in its bucket, it exits 1: keep its data directory.
 
 Writes reach the bucket within seconds. Its URL is file:///path, s3://bucket/prefix,
@@ -66,6 +69,9 @@ start one of the nodes on that server's data directory.`,
 			if err != nil {
 				return err
 			}
+			if patience.Duration <= 0 {
+				return usagef("--mount-patience must be more than zero")
+			}
 			for _, m := range mounts {
 				m.Tenant = a.target.Tenant
 			}
@@ -80,6 +86,7 @@ start one of the nodes on that server's data directory.`,
 				Network:       network,
 				Cluster:       cluster,
 				Mounts:        mounts,
+				MountPatience: patience.Duration,
 				OpenBucket:    bucketurl.OpenOrigin,
 				WaitForBucket: store.waitForBucket,
 				Sandboxes:     sandboxes,
@@ -107,6 +114,7 @@ start one of the nodes on that server's data directory.`,
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	flags.Var(&mounts, "mount", "mount a disk, creating it if need be; may be repeated")
+	flags.Var(&patience, "mount-patience", "how long calls to a new mount wait for this server while it is down")
 	store.addTo(flags)
 	tcp.addTo(flags)
 	peers.addTo(flags)
@@ -150,7 +158,7 @@ Disk %[2]s is mounted at %[3]s. In another terminal, try:
   %[1]s branch %[2]s attempt --count 3
   %[1]s ls
 
-Ctrl-C stops the server.
+Ctrl-C stops the server. The mount then waits for it, until you run: %[1]s unmount %[3]s
 
 `, oneLine(shellescape.QuoteCommand(command)), mounts[0].GetRef(), oneLine(shellescape.Quote(mounts[0].GetDir())))
 }

@@ -1,7 +1,7 @@
 // Package localrpc carries calls between Coppice's processes on one machine, as Connect over a Unix socket.
 //
 // The messages are plain Go structs, sent as JSON, and are no part of the public API. An error keeps its text, and
-// still matches its kind in package vfs. An attachment's process may outlive the release that started it, so add
+// still matches its kind in package vfs. A daemon may outlive the release that started it, so add
 // methods and fields, and change none.
 package localrpc
 
@@ -17,16 +17,17 @@ import (
 
 	"connectrpc.com/connect"
 
+	"github.com/coppicefs/coppice/internal/host/descriptor"
 	"github.com/coppicefs/coppice/internal/protocol/wire"
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
 // ErrDisconnected means that the other process closed the connection before it answered.
-var ErrDisconnected = errors.New("the process that serves the device has ended")
+var ErrDisconnected = errors.New("the process that serves it has ended")
 
 // ErrUnresponsive means that the other process did not answer in time. The request was not sent, and has no effect.
 var ErrUnresponsive = errors.New(
-	"the process that serves it does not answer, and may be stopped; 'coppice attachments' gives its pid")
+	"the process that serves it does not answer, and may be stopped; 'coppice attachments' or 'ps' gives its pid")
 
 const (
 	// pingTimeout is how long a caller waits for a sign of life.
@@ -97,6 +98,19 @@ type Server struct {
 	OnConnection func(change int)
 
 	mux http.ServeMux
+}
+
+// HandleHTTP has a server answer the procedures under a path with a handler of another kind.
+func (s *Server) HandleHTTP(path string, handler http.Handler) { s.mux.Handle(path, handler) }
+
+// Listen creates or replaces a socket that only its owner may use. Closing the listener leaves the socket's path, since
+// another process may have inherited the socket.
+func Listen(ctx context.Context, dir, name string) (*net.UnixListener, error) {
+	f, err := socket.ListenForChild(ctx, dir, name)
+	if err != nil {
+		return nil, err
+	}
+	return descriptor.Listener(f)
 }
 
 // Serve answers calls until the listener is closed, and returns once the last connection has closed too.

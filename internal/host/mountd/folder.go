@@ -2,7 +2,7 @@ package mountd
 
 import (
 	"cmp"
-	"errors"
+	"encoding/json"
 	"fmt"
 	"io/fs"
 	"os"
@@ -10,6 +10,12 @@ import (
 	"syscall"
 
 	"github.com/coppicefs/coppice/internal/host/mountpoint"
+)
+
+// These are the files of a mount's folder, besides its socket.
+const (
+	recordFile = "mount.json"
+	logFile    = "log"
 )
 
 // stateDirs returns where a user's daemons may keep their folders, best first. They do not depend on the
@@ -31,8 +37,19 @@ func checkPrivate(stateDir string, user int) error {
 	return err
 }
 
-// folder is a daemon's own directory. The kernel reuses a device number as soon as its mount is unmounted, so by the
-// time that the daemon removes the folder, its path may belong to another daemon.
+// makeStateDir returns the first of this user's state directories that it can use.
+func makeStateDir() (_ string, err error) {
+	for _, stateDir := range stateDirs(os.Geteuid()) {
+		_ = os.Mkdir(stateDir, 0o700) // It may exist already.
+		if err = checkPrivate(stateDir, os.Geteuid()); err == nil {
+			return stateDir, nil
+		}
+	}
+	return "", fmt.Errorf("make a directory for the daemon's sockets: %w", err)
+}
+
+// folder is a mount's own directory. The kernel reuses a device number as soon as its mount is unmounted, so the
+// folder's path may come to belong to another mount at any time.
 type folder struct {
 	path string
 	held *os.File
@@ -43,59 +60,71 @@ func makeFolder(dir string) (folder, error) {
 	if !found {
 		return folder{}, fmt.Errorf("the mount at %s has gone: %w", dir, cmp.Or(err, fs.ErrNotExist))
 	}
-	for _, stateDir := range stateDirs(id.Owner) {
-		_ = os.Mkdir(stateDir, 0o700) // It may exist already.
-		if err = checkPrivate(stateDir, id.Owner); err != nil {
-			continue
-		}
-		f := folder{path: filepath.Join(stateDir, id.Device)}
-		if err = os.RemoveAll(f.path); err != nil {
-			continue
-		}
-		if err = os.Mkdir(f.path, 0o700); err != nil {
-			continue
-		}
-		f.held, err = os.Open(f.path)
-		return f, err
+	stateDir, err := makeStateDir()
+	if err != nil {
+		return folder{}, err
 	}
-	return folder{}, fmt.Errorf("make a directory for the mount's socket: %w", err)
+	path := filepath.Join(stateDir, id.Device)
+	if err := os.RemoveAll(path); err != nil {
+		return folder{}, err
+	}
+	if err := os.Mkdir(path, 0o700); err != nil {
+		return folder{}, err
+	}
+	return openFolder(path)
 }
 
-// stablePath returns a path that leads to this folder even after another daemon has taken its name.
+func openFolder(path string) (folder, error) {
+	held, err := os.Open(path)
+	return folder{path: path, held: held}, err
+}
+
+// findFolder opens the folder of a mount. It fails with fs.ErrNotExist if there is none.
+func findFolder(id mountpoint.Identity) (folder, error) {
+	for _, stateDir := range stateDirs(id.Owner) {
+		if f, err := openFolder(filepath.Join(stateDir, id.Device)); err == nil {
+			if checkPrivate(stateDir, id.Owner) == nil {
+				return f, nil
+			}
+			f.close()
+		}
+	}
+	return folder{}, fs.ErrNotExist
+}
+
+// stablePath returns a path that leads to this folder even after another mount has taken its name.
 func (f folder) stablePath() string { return fmt.Sprintf("/proc/self/fd/%d", f.held.Fd()) }
 
+func (f folder) close() { _ = f.held.Close() }
+
 func (f folder) remove() {
-	defer f.held.Close()
 	held, _ := f.held.Stat() // SameFile is false for nil.
 	if there, err := os.Stat(f.path); err == nil && os.SameFile(held, there) {
-		_ = os.RemoveAll(f.path) // If this fails, a later daemon removes it.
+		_ = os.RemoveAll(f.path) // If this fails, a later mount removes it.
 	}
 }
 
-// findFolder returns the folder of the daemon for the mount at dir. It fails with fs.ErrNotExist if there is none.
-func findFolder(dir string) (string, error) {
-	id, found, err := mountpoint.Identify(dir)
-	if !found {
-		return "", cmp.Or(err, fs.ErrNotExist)
-	}
-	for _, stateDir := range stateDirs(id.Owner) {
-		path := filepath.Join(stateDir, id.Device)
-		if _, err := os.Stat(path); err == nil && checkPrivate(stateDir, id.Owner) == nil {
-			return path, nil
-		}
-	}
-	return "", fs.ErrNotExist
+func (f folder) openLog() (*os.File, error) {
+	return os.OpenFile(filepath.Join(f.stablePath(), logFile), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 }
 
-// Disown must be called for a new mount that has no daemon. An earlier mount with the same device number may still
-// have a daemon that is waiting for its server, and that daemon would answer an Unmount that is meant for this mount.
-func Disown(dir string) error {
-	path, err := findFolder(dir)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
+func (f folder) write(r Record) error {
+	text, err := json.Marshal(r)
 	if err != nil {
 		return err
 	}
-	return os.RemoveAll(path)
+	path := filepath.Join(f.stablePath(), recordFile)
+	if err := os.WriteFile(path+"~", text, 0o600); err != nil {
+		return err
+	}
+	return os.Rename(path+"~", path) // The file need not survive a reboot, so it is not synced.
+}
+
+func (f folder) read() (r Record, err error) {
+	text, err := os.ReadFile(filepath.Join(f.stablePath(), recordFile))
+	if err == nil {
+		err = json.Unmarshal(text, &r)
+	}
+	r.Folder = f.path
+	return r, err
 }

@@ -104,26 +104,59 @@ func Identify(dir string) (id Identity, found bool, err error) {
 	if top == nil || top.FSType != "fuse."+Subtype {
 		return id, false, err
 	}
-	_, owner, _ := strings.Cut(top.VFSOptions, "user_id=")
+	return IdentityOf(top), true, nil
+}
+
+// IdentityOf returns the identity of a Coppice mount in the mount table.
+func IdentityOf(m *mountinfo.Info) Identity {
+	_, owner, _ := strings.Cut(m.VFSOptions, "user_id=")
 	owner, _, _ = strings.Cut(owner, ",")
-	id.Device = fmt.Sprintf("%d:%d", top.Major, top.Minor)
-	id.Owner, err = strconv.Atoi(owner)
-	return id, err == nil, err
+	user, _ := strconv.Atoi(owner) // The kernel gives every FUSE mount this option.
+	return Identity{Device: fmt.Sprintf("%d:%d", m.Major, m.Minor), Owner: user}
+}
+
+// All returns the Coppice mounts in the mount table.
+func All() ([]*mountinfo.Info, error) {
+	return mountinfo.GetMounts(mountinfo.FSTypeFilter("fuse." + Subtype))
+}
+
+// IsDead reports whether dir has a Coppice mount that no process serves any more. For a live mount, it waits while the
+// mount's server is away.
+func IsDead(dir string) bool {
+	if _, found, _ := Identify(dir); !found {
+		return false
+	}
+	err := unix.Statfs(dir, &unix.Statfs_t{}) // The kernel answers stat from its cache, but always passes statfs on.
+	return errors.Is(err, syscall.ENOTCONN) || errors.Is(err, syscall.ECONNABORTED)
 }
 
 // ClearDead removes a mount that a Coppice process left at dir when it died, and reports whether
 // there was one. It leaves every other mount alone.
 func ClearDead(dir string) (bool, error) {
-	top, err := Top(dir)
-	// The kernel answers stat from its cache, but always passes statfs on.
-	if top == nil || top.FSType != "fuse."+Subtype || !errors.Is(unix.Statfs(dir, &unix.Statfs_t{}), syscall.ENOTCONN) {
-		return false, err
+	if !IsDead(dir) {
+		return false, nil
 	}
 	return true, Unmount(dir, true)
 }
 
+// Abort ends the connection of the Coppice mount at dir, as far as this user can, and leaves the mount there dead.
+func Abort(dir string) {
+	id, found, _ := Identify(dir)
+	_, connection, _ := strings.Cut(id.Device, ":")
+	if !found || os.WriteFile("/sys/fs/fuse/connections/"+connection+"/abort", []byte("1"), 0) == nil {
+		return
+	}
+	if busy, err := unix.Open(dir, unix.O_PATH|unix.O_CLOEXEC, 0); err == nil {
+		_ = unix.Unmount(dir, unix.MNT_FORCE) // This aborts the connection, and then fails since the mount is busy.
+		_ = unix.Close(busy)
+	}
+}
+
 // Make creates a mount point, if it is missing.
 func Make(dir string) error {
+	if _, found, _ := Identify(dir); found {
+		return nil
+	}
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return badMountPoint(dir, err)
 	}
@@ -165,7 +198,13 @@ func Check(dir string) error {
 }
 
 // WriteBack makes the kernel pass on what was written through mmap, as far as it can.
+//
+// It leaves the wait to a child. If the process that serves the mount were killed while it waited itself, the waiting
+// thread would keep its descriptors open, and all of its mounts would hang.
 func WriteBack(dir string) {
+	if err := exec.Command("sync", "-f", dir).Run(); !errors.Is(err, exec.ErrNotFound) {
+		return
+	}
 	if fd, err := unix.Open(dir, unix.O_DIRECTORY|unix.O_CLOEXEC, 0); err == nil {
 		_, _ = unix.Syncfs(fd), unix.Close(fd)
 	}

@@ -58,6 +58,15 @@ func (d *Device) Fail(cause error) {
 // Abandon ends the lease of a session that has died, and reports whether it succeeded. If not, the lease expires
 // by itself.
 func Abandon(ctx context.Context, dial Dial, ref vfs.Ref, lease uint64) bool {
+	return endLease(ctx, dial, ref, lease, wire.Op_OP_ABANDON)
+}
+
+// SayGoodbye is like Abandon, for a session that ended with every change durable while there was no server to tell.
+func SayGoodbye(ctx context.Context, dial Dial, ref vfs.Ref, lease uint64) bool {
+	return endLease(ctx, dial, ref, lease, wire.Op_OP_GOODBYE)
+}
+
+func endLease(ctx context.Context, dial Dial, ref vfs.Ref, lease uint64, how wire.Op) bool {
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
 	socket, err := dial(ctx)
@@ -70,7 +79,7 @@ func Abandon(ctx context.Context, dial Dial, ref vfs.Ref, lease uint64) bool {
 		&wire.Request{Op: wire.Op_OP_HELLO, Hello: &wire.Hello{Ref: ref.String(), Lease: lease, Resume: true}},
 	)
 	if err == nil {
-		_, err = conn.roundTrip(&wire.Request{Op: wire.Op_OP_ABANDON})
+		_, err = conn.roundTrip(&wire.Request{Op: how})
 	}
 	return err == nil
 }

@@ -80,7 +80,7 @@ func runMember(ctx context.Context, n *node, opts engine.Options) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, m.replica.Close()) }()
-	n.mountTable = newMountTable(clusterDisks{n.config}, n.config.DataDir, n.config.Log)
+	n.mountTable = newMountTable(clusterDisks{n.config}, n.config)
 
 	life, stopListening := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopListening()

@@ -10,18 +10,17 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/host/remote"
-	"github.com/coppicefs/coppice/internal/machine"
-	"github.com/coppicefs/coppice/vfs"
 )
 
-// disks is how a node's own mounts reach the store.
+// disks is what a node's own mounts need of the store, besides their sessions.
 type disks interface {
 	createIfMissing(ctx context.Context, spec *coppicev1.Mount) error
-	opener(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) (vfs.Opener, error)
+	checkMount(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) error
+	// awaitRollback returns once a try that the last run left on the mount's disk has been rolled back.
+	awaitRollback(ctx context.Context, spec *coppicev1.Mount)
 }
 
-// localDisks is how a single server's mounts reach its engine.
+// localDisks is a single server's engine.
 type localDisks struct{ *engine.Engine }
 
 func (e localDisks) createIfMissing(ctx context.Context, spec *coppicev1.Mount) error {
@@ -36,31 +35,27 @@ func (e localDisks) createIfMissing(ctx context.Context, spec *coppicev1.Mount) 
 	return err
 }
 
-func (e localDisks) opener(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) (vfs.Opener, error) {
+func (e localDisks) checkMount(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) error {
 	a, err := e.In(spec.GetTenant())
 	if err != nil {
-		return nil, err
+		return err
 	}
 	d, _ := a.Disk(ctx, ref.Disk) // Opening the disk reports the same error.
-	if err := checkOutsideLink(spec.GetDir(), d.Link); err != nil {
-		return nil, err
-	}
-	return a.Opener(ctx, ref, engine.OpenOptions{
-		ReadOnly: spec.GetReadOnly(), Exclusive: spec.GetExclusive(), Force: spec.GetForce(),
-		Holder: "the mount at " + spec.GetDir(), Machine: machine.Server(""),
-	}), nil
+	return checkOutsideLink(spec.GetDir(), d.Link)
 }
 
-// clusterDisks is how the mounts of a cluster's node reach the store. They are remote mounts through the node's own
-// socket, so they outlast any leader.
+func (e localDisks) awaitRollback(ctx context.Context, spec *coppicev1.Mount) {
+	a, err := e.In(spec.GetTenant())
+	if err == nil && !spec.GetReadOnly() {
+		_, _ = a.ResumeReport(ctx, spec.GetRef()) // This waits for the rollback. An error is the mount's to report.
+	}
+}
+
+// clusterDisks reaches a cluster's store through the node's own socket, and so through whichever node leads.
 type clusterDisks struct{ Config }
 
-func (s clusterDisks) client(spec *coppicev1.Mount) (*client.Client, error) {
-	return client.New(client.Options{DataDir: s.DataDir, Tenant: spec.GetTenant()})
-}
-
 func (s clusterDisks) createIfMissing(ctx context.Context, spec *coppicev1.Mount) error {
-	c, err := s.client(spec)
+	c, err := client.New(s.target(spec))
 	if err != nil || strings.Contains(spec.GetRef(), "@") {
 		return err
 	}
@@ -75,18 +70,7 @@ func (s clusterDisks) createIfMissing(ctx context.Context, spec *coppicev1.Mount
 	return err
 }
 
-func (s clusterDisks) opener(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) (vfs.Opener, error) {
-	c, err := s.client(spec)
-	if err != nil {
-		return nil, err
-	}
-	return remote.Opener(ctx, c.DialMount, remote.Options{
-		Ref:       ref,
-		ReadOnly:  spec.GetReadOnly(),
-		Exclusive: spec.GetExclusive(),
-		Force:     spec.GetForce(),
-		Holder:    "the mount at " + spec.GetDir() + " on node " + s.Cluster.Node,
-		Machine:   machine.Server(s.Cluster.Node),
-		Log:       s.Log.With("dir", spec.GetDir()),
-	}), nil
-}
+func (clusterDisks) checkMount(context.Context, *coppicev1.Mount, engine.Ref) error { return nil }
+
+// awaitRollback does not wait, since a change of leader is no more this node's start than any other node's.
+func (clusterDisks) awaitRollback(context.Context, *coppicev1.Mount) {}

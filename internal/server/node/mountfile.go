@@ -32,11 +32,12 @@ type storedMount struct {
 	ReadOnly   bool   `json:"read_only,omitempty"`
 	Exclusive  bool   `json:"exclusive,omitempty"`
 	Privileged bool   `json:"privileged,omitempty"`
+	Lease      uint64 `json:"lease,omitempty,string"`
 }
 
 // loadMounts reads the mounts that the last run recorded. It returns none if the data directory is a copy whose
 // original still exists, since the mount points belong to the original.
-func loadMounts(dataDir string, log *slog.Logger) (specs []*coppicev1.Mount, err error) {
+func loadMounts(dataDir string, log *slog.Logger) (mounts []*mount, err error) {
 	path := filepath.Join(dataDir, mountFile)
 	b, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -58,16 +59,16 @@ func loadMounts(dataDir string, log *slog.Logger) (specs []*coppicev1.Mount, err
 		return nil, nil
 	}
 	for _, m := range stored.Mounts {
-		specs = append(specs, &coppicev1.Mount{
+		mounts = append(mounts, &mount{lease: m.Lease, spec: &coppicev1.Mount{
 			Tenant:     m.Tenant,
 			Ref:        m.Ref,
 			Dir:        m.Dir,
 			ReadOnly:   m.ReadOnly,
 			Exclusive:  m.Exclusive,
 			Privileged: m.Privileged,
-		})
+		}})
 	}
-	return specs, nil
+	return mounts, nil
 }
 
 // isAnotherDataDir reports whether path holds a list of mounts that is not the same file as dataDir's.
@@ -80,22 +81,22 @@ func isAnotherDataDir(path, dataDir string) bool {
 	return err == nil && !os.SameFile(ours, theirs)
 }
 
-func saveMounts(dataDir string, specs []*coppicev1.Mount) error {
+func saveMounts(dataDir string, mounts []*mount) error {
 	dataDir, err := filepath.Abs(dataDir)
 	if err != nil {
 		return err
 	}
 	stored := storedMounts{Version: mountFileVersion, Data: dataDir, Mounts: []storedMount{}}
-	for _, m := range specs {
-		stored.Mounts = append(stored.Mounts,
-			storedMount{
-				Tenant:     m.GetTenant(),
-				Ref:        m.GetRef(),
-				Dir:        m.GetDir(),
-				ReadOnly:   m.GetReadOnly(),
-				Exclusive:  m.GetExclusive(),
-				Privileged: m.GetPrivileged(),
-			})
+	for _, m := range mounts {
+		stored.Mounts = append(stored.Mounts, storedMount{
+			Tenant:     m.spec.GetTenant(),
+			Ref:        m.spec.GetRef(),
+			Dir:        m.spec.GetDir(),
+			ReadOnly:   m.spec.GetReadOnly(),
+			Exclusive:  m.spec.GetExclusive(),
+			Privileged: m.spec.GetPrivileged(),
+			Lease:      m.lease,
+		})
 	}
 	b, err := json.MarshalIndent(stored, "", "  ")
 	if err != nil {

@@ -13,75 +13,42 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"connectrpc.com/connect"
 	"google.golang.org/protobuf/proto"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/fuse"
 	"github.com/coppicefs/coppice/internal/host/mountd"
 	"github.com/coppicefs/coppice/internal/host/mountpoint"
 )
 
-// mountTable is the node's mounts. Each stays, across restarts, until someone unmounts it.
+// mountTable is the node's mounts. The host's daemon serves them, through the node's socket, so they outlast the node.
+// Each stays in the table, across restarts, until someone unmounts it.
 type mountTable struct {
-	disks   disks
-	dataDir string
-	log     *slog.Logger
-	down    atomic.Int64 // the number of mounts that could not be restored after a restart
+	disks  disks
+	config Config
+	log    *slog.Logger
+	down   atomic.Int64 // the number of mounts that nothing serves
+
+	open      context.Context // ends when the node stops
+	markClose context.CancelFunc
 
 	mu     sync.Mutex
 	mounts map[string]*mount // by canonical directory
-	closed bool
 }
 
 type mount struct {
 	spec *coppicev1.Mount
-	live *fuse.Mount // nil if it could not be made again after a restart
+	// lease is that of its last session, or zero once that is known to have ended.
+	lease uint64
+	live  *mountd.Record // nil if nothing serves it
 }
 
-func newMountTable(d disks, dataDir string, log *slog.Logger) *mountTable {
-	return &mountTable{disks: d, dataDir: dataDir, log: log, mounts: map[string]*mount{}}
-}
-
-// restore clears the dead mounts of an earlier run and mounts them again. It then makes the wanted mounts, each of
-// which replaces any earlier one at the same directory.
-func (t *mountTable) restore(ctx context.Context, wanted []*coppicev1.Mount) error {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	defer t.updateDownCount()
-	remembered, err := loadMounts(t.dataDir, t.log)
-	if err != nil {
-		return err
-	}
-	for _, spec := range slices.Backward(remembered) {
-		if _, err := mountpoint.ClearDead(spec.GetDir()); err != nil {
-			t.log.Warn("cannot clear a dead mount", "dir", spec.GetDir(), "error", err)
-		}
-		t.mounts[spec.GetDir()] = &mount{spec: spec}
-	}
-	for _, spec := range wanted {
-		if spec.Dir, err = mountpoint.Canonical(spec.GetDir()); err != nil {
-			return err
-		}
-	}
-	for _, spec := range remembered {
-		if slices.ContainsFunc(wanted, func(w *coppicev1.Mount) bool { return w.GetDir() == spec.GetDir() }) {
-			continue
-		}
-		if err := t.add(ctx, spec); err != nil {
-			spec.Error = err.Error()
-			t.log.Error("cannot restore a mount", "ref", spec.GetRef(), "dir", spec.GetDir(), "error", err)
-		}
-	}
-	for _, spec := range wanted {
-		if err := t.disks.createIfMissing(ctx, spec); err != nil {
-			return err
-		}
-		if err := t.add(ctx, spec); err != nil {
-			return err
-		}
-	}
-	return nil
+func newMountTable(d disks, config Config) *mountTable {
+	t := &mountTable{disks: d, config: config, log: config.Log, mounts: map[string]*mount{}}
+	t.open, t.markClose = context.WithCancel(context.Background())
+	return t
 }
 
 // Mount is part of control.Node.
@@ -110,47 +77,93 @@ func (t *mountTable) add(ctx context.Context, spec *coppicev1.Mount) error {
 	if err != nil {
 		return err
 	}
-	if err := t.checkFree(dir); err != nil {
+	if err := t.checkFree(ctx, dir); err != nil {
 		return err
 	}
-	spec.Tenant = cmp.Or(spec.GetTenant(), engine.DefaultTenant)
-	spec.ReadOnly = spec.GetReadOnly() || ref.Checkpoint != ""
-	open, err := t.disks.opener(ctx, spec, ref)
+	complete(spec)
+	if err := t.disks.checkMount(ctx, spec, ref); err != nil {
+		return err
+	}
+	wanted := mountd.Spec{
+		Ref: ref.String(), Dir: dir, Tenant: spec.GetTenant(), ReadOnly: spec.GetReadOnly(),
+		Exclusive: spec.GetExclusive(), Force: spec.GetForce(), Privileged: spec.GetPrivileged(),
+		OverFiles: t.mounts[dir] != nil, // Something may have written there since the machine started.
+		Patience:  t.config.MountPatience, TryKeys: engine.TriesOf(ctx), DataDir: t.config.DataDir,
+	}
+	if t.config.Cluster != nil {
+		wanted.Node = t.config.Cluster.Node
+	}
+	live, err := mountd.MakeMount(ctx, mountd.MountRequest{Target: t.config.target(spec), Spec: wanted})
 	if err != nil {
 		return err
 	}
-	live, err := fuse.New(dir, open, fuse.Options{
-		Source: ref.String(), Privileged: spec.GetPrivileged(), Log: t.log.With("dir", dir),
-		OverFiles: t.mounts[dir] != nil, // Something may have written there while the server was down.
-	})
-	if err != nil {
-		return err
-	}
-	if err := mountd.Disown(dir); err != nil {
-		t.log.Warn("cannot clear an earlier mount's folder, whose process may answer this one's unmount",
-			"dir", dir, "error", err)
-	}
-	m := &mount{spec, live}
-	t.mounts[dir] = m
-	t.save()
 	t.log.Info("mounted", "ref", ref, "dir", dir)
-	go func() {
-		<-live.Done()
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		t.forget(m)
-	}()
+	t.adopt(spec, live)
+	t.save()
 	return nil
 }
 
-func (t *mountTable) checkFree(dir string) error {
-	dataDir, err := mountpoint.Canonical(t.dataDir)
+// complete fills in what a request for a mount leaves to be understood.
+func complete(spec *coppicev1.Mount) {
+	spec.Tenant = cmp.Or(spec.GetTenant(), engine.DefaultTenant)
+	spec.ReadOnly = spec.GetReadOnly() || strings.Contains(spec.GetRef(), "@")
+}
+
+// target says how a mount reaches this node.
+func (c Config) target(spec *coppicev1.Mount) client.Options {
+	return client.Options{DataDir: c.DataDir, Tenant: spec.GetTenant()}
+}
+
+// adopt puts a mount that is being served in the table, and watches for its end.
+func (t *mountTable) adopt(spec *coppicev1.Mount, live mountd.Record) {
+	m := &mount{spec: spec, lease: live.Lease, live: &live}
+	t.mounts[spec.GetDir()] = m
+	go func() {
+		live.AwaitEnd(t.open)
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.noteEnd(m)
+	}()
+}
+
+// noteEnd is for a mount that nothing serves any more. If it is still in the tree, nobody has unmounted it.
+func (t *mountTable) noteEnd(m *mount) {
+	if t.mounts[m.spec.GetDir()] != m || m.live == nil || t.open.Err() != nil {
+		return
+	}
+	if whereIs(*m.live) == "" {
+		t.forget(m)
+		return
+	}
+	m.spec, m.live = proto.CloneOf(m.spec), nil // A status may be reading the spec.
+	m.spec.Error = "the daemon that served it has ended"
+	t.log.Error("a mount has failed; mount it again", "dir", m.spec.GetDir(), "cause", m.spec.GetError())
+	t.endLease(t.open, m)
+	t.save()
+}
+
+// whereIs returns the directory at which a mount is now, or "" if it has left the tree.
+func whereIs(live mountd.Record) string {
+	records, _ := mountd.List() // A mount table that cannot be read has no mount to keep.
+	for dir, r := range records {
+		if r.Lease == live.Lease {
+			return dir
+		}
+	}
+	return ""
+}
+
+func (t *mountTable) checkFree(ctx context.Context, dir string) error {
+	if m := t.mounts[dir]; m != nil && m.live != nil && !m.live.IsServed(ctx) {
+		t.noteEnd(m) // Its watcher may be waiting for the table.
+	}
+	dataDir, err := mountpoint.Canonical(t.config.DataDir)
 	switch m := t.mounts[dir]; {
 	case err != nil:
 		return err
-	case t.closed:
+	case t.open.Err() != nil:
 		return engine.ErrClosed
-	case m != nil && m.live != nil:
+	case m != nil && m.live != nil && whereIs(*m.live) != "" && m.live.Err(ctx) == nil:
 		return fmt.Errorf("%s is %w: %s is mounted there", dir, engine.ErrBusy, m.spec.GetRef())
 	case within(dataDir, dir) ||
 		slices.ContainsFunc(engineFolders, func(name string) bool { return within(dir, filepath.Join(dataDir, name)) }):
@@ -176,7 +189,7 @@ func (t *mountTable) Unmount(dir string, force bool) (*coppicev1.Mount, error) {
 	defer t.mu.Unlock()
 	m := t.mounts[dir]
 	for _, moved := range t.mounts {
-		if m == nil && moved.live != nil && moved.live.Dir() == dir {
+		if m == nil && moved.live != nil && whereIs(*moved.live) == dir {
 			m = moved
 		}
 	}
@@ -194,18 +207,28 @@ func (t *mountTable) Unmount(dir string, force bool) (*coppicev1.Mount, error) {
 	return nil, fmt.Errorf("a mount of this server at %s was %w", dir, engine.ErrNotFound)
 }
 
+// unmount forgets the mount if it has left the tree, even if its last writes may be lost.
 func (t *mountTable) unmount(m *mount, force bool) error {
+	ctx, dir := context.Background(), m.spec.GetDir()
+	err := mountd.ErrNotServed
 	if m.live != nil {
-		if err := m.live.Unmount(force); err != nil {
-			return err
-		}
+		err = m.live.Unmount(ctx, force)
 	}
-	t.forget(m)
-	return nil
+	if errors.Is(err, mountd.ErrNotServed) {
+		err = nil
+		if dead, found := mountd.Find(dir); found && dead.DataDir == t.config.DataDir {
+			_, err = mountd.Unmount(ctx, &coppicev1.UnmountRequest{Dir: dir, Force: force})
+		}
+		t.endLease(ctx, m)
+	}
+	if err == nil || connect.CodeOf(err) == connect.CodeDataLoss {
+		t.forget(m)
+	}
+	return err
 }
 
 func (t *mountTable) forget(m *mount) {
-	if dir := m.spec.GetDir(); t.mounts[dir] == m && !t.closed {
+	if dir := m.spec.GetDir(); t.mounts[dir] == m && t.open.Err() == nil {
 		delete(t.mounts, dir)
 		t.save()
 		t.log.Info("unmounted", "ref", m.spec.GetRef(), "dir", dir)
@@ -224,7 +247,10 @@ func (t *mountTable) Removing(tenant string, ref engine.Ref, remove func() error
 		name := m.spec.GetRef()
 		if m.spec.GetTenant() == tenant &&
 			(ref == engine.Ref{} || name == ref.String() || strings.HasPrefix(name, ref.String()+"@")) {
-			err = errors.Join(err, t.unmount(m, true))
+			// The writes that it may have lost were to what has been removed.
+			if failure := t.unmount(m, true); connect.CodeOf(failure) != connect.CodeDataLoss {
+				err = errors.Join(err, failure)
+			}
 		}
 	}
 	return err
@@ -261,19 +287,7 @@ func (t *mountTable) MountsDown() int64 { return t.down.Load() }
 // that files can be deleted.
 func (t *mountTable) save() {
 	t.updateDownCount()
-	if err := saveMounts(t.dataDir, t.specs()); err != nil {
+	if err := saveMounts(t.config.DataDir, t.sorted()); err != nil {
 		t.log.Warn("cannot record the mounts, so a restart may not restore them as they are", "error", err)
-	}
-}
-
-// close unmounts everything, and leaves it recorded for the next start.
-func (t *mountTable) close() {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.closed = true
-	for _, m := range slices.Backward(t.sorted()) {
-		if err := t.unmount(m, true); err != nil {
-			t.log.Error("cannot unmount cleanly", "dir", m.spec.GetDir(), "error", err)
-		}
 	}
 }

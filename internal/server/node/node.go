@@ -1,9 +1,10 @@
 // Package node is a running server: it joins the engine to its surfaces and its listeners, and
 // remembers its mounts.
 //
-// It starts the engine, then the mounts, then the sockets, so a server that answers anything but a health probe has its
-// mounts up. To stop, it pauses its sandboxes, and then stops the sockets, the mounts and the engine. In a cluster it
-// forwards to the leader what it cannot serve.
+// It starts the engine, then the sockets, then the mounts. Until those are up, a single server holds every request to
+// its control API but for health probes and mounts' own connections. To stop, it pauses its sandboxes, syncs its
+// mounts, and then stops the sockets and the engine. The mounts stay. In a cluster it forwards to the leader what it
+// cannot serve.
 package node
 
 import (
@@ -16,6 +17,7 @@ import (
 	"runtime"
 	"runtime/debug"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -48,7 +50,9 @@ type Config struct {
 	// Sandboxes configures the sandbox host, and is nil to run none. Run fills in Server, Dir, Node and Log.
 	Sandboxes *sandbox.Options
 	// Mounts are made at the start, along with any disk that they name and that does not exist.
-	Mounts  []*coppicev1.Mount
+	Mounts []*coppicev1.Mount
+	// MountPatience is how long calls to the node's mounts wait while it is away. The default is a minute.
+	MountPatience time.Duration
 	Version string
 	Log     *slog.Logger
 	// Ready is called once the node is serving.
@@ -105,24 +109,29 @@ func (n *node) runSingle(ctx context.Context, opts engine.Options) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, e.Close()) }()
-	n.mountTable = newMountTable(localDisks{e}, n.config.DataDir, n.config.Log)
-	defer n.close()
+	n.mountTable = newMountTable(localDisks{e}, n.config)
 	if ctx.Err() != nil {
 		return nil
 	}
-	if err := n.restore(ctx, n.config.Mounts); err != nil {
-		return err
-	}
-	if err := n.serve(life, listeners, n.newSurfaces(e), singleNode{n.mountTable, e}); err != nil {
+	s, restored := n.newSurfaces(e), make(chan struct{})
+	s.operator, s.control = holdUntil(life, restored, s.operator), holdUntil(life, restored, s.control)
+	if err := n.serve(life, listeners, s, singleNode{n.mountTable, e}); err != nil {
 		return err
 	}
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	defer context.AfterFunc(life, stop)()
-	n.serveUntil(ctx)
+	err = n.restore(ctx, n.config.Mounts)
+	if err == nil {
+		close(restored)
+		n.serveUntil(ctx)
+	} else if ctx.Err() != nil {
+		err = nil
+	}
 	n.pauseSandboxes()
+	n.close()
 	stopListening()
-	return listeners.Wait()
+	return errors.Join(err, listeners.Wait())
 }
 
 func (n *node) serveUntil(ctx context.Context) {

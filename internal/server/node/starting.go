@@ -10,6 +10,7 @@ import (
 	"golang.org/x/net/netutil"
 	"golang.org/x/sync/errgroup"
 
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/server/monitor"
@@ -50,6 +51,30 @@ func (n *node) serveControlPort(ctx context.Context, listeners *errgroup.Group) 
 	return func(h http.Handler) {
 		handler = h
 		close(opened)
+	}
+}
+
+// holdUntil holds requests until the node's mounts are up. It lets the connections of mounts through, since they have
+// changes to replay.
+func holdUntil(ctx context.Context, restored <-chan struct{}, next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path != coppicev1.MountPath && !isClosed(restored) {
+			select {
+			case <-restored:
+			case <-ctx.Done():
+				panic(http.ErrAbortHandler)
+			}
+		}
+		next.ServeHTTP(w, r)
+	})
+}
+
+func isClosed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -18,6 +19,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/internal/host/mountd"
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
@@ -111,8 +113,26 @@ func (s *Server) Freeze() error {
 // Thaw undoes Freeze.
 func (s *Server) Thaw() error { return s.Signal(syscall.SIGCONT) }
 
-// Stop sends SIGTERM, and fails unless the server then exits cleanly.
+// Stop is like Terminate, and also removes the mounts that the server leaves. Its next start makes them again.
 func (s *Server) Stop() error {
+	err := s.Terminate()
+	RemoveMounts(func(r mountd.Record) bool { return r.DataDir == s.DataDir })
+	return err
+}
+
+// RemoveMounts unmounts the mounts that match, by force. Their servers must be down.
+func RemoveMounts(match func(mountd.Record) bool) {
+	records, _ := mountd.List() // A caller that cares checks the mount table.
+	for _, dir := range slices.Backward(slices.Sorted(maps.Keys(records))) {
+		if match(records[dir]) {
+			// After a crash, this reports that writes may be lost.
+			_, _ = mountd.Unmount(context.Background(), &coppicev1.UnmountRequest{Dir: dir, Force: true})
+		}
+	}
+}
+
+// Terminate sends SIGTERM, and fails unless the server then exits cleanly.
+func (s *Server) Terminate() error {
 	s.Close()                                 // Otherwise the server would give this idle connection a second to close.
 	_ = s.cmd.Process.Signal(syscall.SIGTERM) // If it has already exited, the result says how.
 	select {
@@ -124,7 +144,7 @@ func (s *Server) Stop() error {
 	}
 }
 
-// Kill ends the server at once, as a crash would. Its mounts stay behind, dead.
+// Kill ends the server at once, as a crash would. Its mounts wait for the next start.
 func (s *Server) Kill() {
 	_ = s.cmd.Process.Kill()
 	<-s.exited
