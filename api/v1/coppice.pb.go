@@ -1458,7 +1458,7 @@ func (*ImportDiskRequest_End) isImportDiskRequest_Step() {}
 type ImportDiskResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Disk  *Disk                  `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
-	// Disks do not store ACLs. These are the first entries that had one, up to 1,000, and the total number.
+	// The first entries with an ACL that a disk cannot store, such as one of NFSv4, up to 1,000, and their total number.
 	DroppedAcls     []*DroppedAcl `protobuf:"bytes,2,rep,name=dropped_acls,json=droppedAcls,proto3" json:"dropped_acls,omitempty"`
 	DroppedAclCount int64         `protobuf:"varint,3,opt,name=dropped_acl_count,json=droppedAclCount,proto3" json:"dropped_acl_count,omitempty"`
 	unknownFields   protoimpl.UnknownFields

@@ -709,7 +709,9 @@ type Terms struct {
 	// Its client's kernel holds writes back, and must be asked for them before the disk's state is saved.
 	Buffered bool `protobuf:"varint,7,opt,name=buffered,proto3" json:"buffered,omitempty"`
 	// Set while its client has not come back since a start. Format 2.
-	Absence       *Absence `protobuf:"bytes,60,opt,name=absence,proto3" json:"absence,omitempty"`
+	Absence *Absence `protobuf:"bytes,60,opt,name=absence,proto3" json:"absence,omitempty"`
+	// Its client answers changes before it sends them, and must be asked before anyone else uses the disk. Format 2.
+	Delegated     bool `protobuf:"varint,61,opt,name=delegated,proto3" json:"delegated,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -798,6 +800,13 @@ func (x *Terms) GetAbsence() *Absence {
 		return x.Absence
 	}
 	return nil
+}
+
+func (x *Terms) GetDelegated() bool {
+	if x != nil {
+		return x.Delegated
+	}
+	return false
 }
 
 // HeldLock is an advisory lock.
@@ -2782,7 +2791,7 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x05edits\x18\x04 \x01(\x04R\x05edits\x12\x1a\n" +
 	"\bsequence\x18\x05 \x01(\x04R\bsequence\x12,\n" +
 	"\x06recent\x18\x06 \x03(\v2\x14.coppice.record.StepR\x06recent\x12.\n" +
-	"\x05locks\x18\a \x03(\v2\x18.coppice.record.HeldLockR\x05locks\"\xa1\x02\n" +
+	"\x05locks\x18\a \x03(\v2\x18.coppice.record.HeldLockR\x05locks\"\xbf\x02\n" +
 	"\x05Terms\x12\x16\n" +
 	"\x06holder\x18\x01 \x01(\tR\x06holder\x12\x1b\n" +
 	"\tread_only\x18\x02 \x01(\bR\breadOnly\x12\x1c\n" +
@@ -2791,7 +2800,8 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x0fended_unix_nano\x18\x05 \x01(\x03R\rendedUnixNano\x12\x18\n" +
 	"\amachine\x18\x06 \x01(\tR\amachine\x12\x1a\n" +
 	"\bbuffered\x18\a \x01(\bR\bbuffered\x121\n" +
-	"\aabsence\x18< \x01(\v2\x17.coppice.record.AbsenceR\aabsence\"\xbe\x01\n" +
+	"\aabsence\x18< \x01(\v2\x17.coppice.record.AbsenceR\aabsence\x12\x1c\n" +
+	"\tdelegated\x18= \x01(\bR\tdelegated\"\xbe\x01\n" +
 	"\bHeldLock\x12\x14\n" +
 	"\x05inode\x18\x01 \x01(\x04R\x05inode\x12\x16\n" +
 	"\x06handle\x18\x02 \x01(\x04R\x06handle\x12\x14\n" +

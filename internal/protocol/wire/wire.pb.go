@@ -44,6 +44,11 @@ const (
 	// PAUSED, with any failure. The reply to that lets it go on.
 	Op_OP_AWAIT_PAUSE Op = 12
 	Op_OP_PAUSED      Op = 13
+	// Asks for the delegation that a reply has offered.
+	Op_OP_DELEGATE Op = 14
+	// These are streamed. DRAINED sends a Demand's number back in count, and RETURN ends a delegation.
+	Op_OP_DRAINED Op = 15
+	Op_OP_RETURN  Op = 16
 	// These run concurrently.
 	Op_OP_USAGE     Op = 20
 	Op_OP_SYNC      Op = 21
@@ -61,6 +66,13 @@ const (
 	Op_OP_TEST_LOCK Op = 33
 	Op_OP_TRY_LOCK  Op = 34
 	Op_OP_LOCK      Op = 35
+	// The payload of the reply is a batch that puts the tree's items, from the request's key to the reply's.
+	Op_OP_READ_KEYS Op = 36
+	// The reply has the file's size in count, and the extents of a part of it.
+	Op_OP_LOCATE Op = 37
+	// The payload of the reply has the bytes of each extent, with a gap for each that the reply lists as missing. Only
+	// the first count extents are worth a wait for the bucket. An open file in at is the one that is being read.
+	Op_OP_READ_EXTENTS Op = 38
 	// Changes have a step, and run in order.
 	Op_OP_MAKE         Op = 50
 	Op_OP_CREATE       Op = 51
@@ -94,6 +106,9 @@ var (
 		11: "OP_ABANDON",
 		12: "OP_AWAIT_PAUSE",
 		13: "OP_PAUSED",
+		14: "OP_DELEGATE",
+		15: "OP_DRAINED",
+		16: "OP_RETURN",
 		20: "OP_USAGE",
 		21: "OP_SYNC",
 		22: "OP_STAT",
@@ -110,6 +125,9 @@ var (
 		33: "OP_TEST_LOCK",
 		34: "OP_TRY_LOCK",
 		35: "OP_LOCK",
+		36: "OP_READ_KEYS",
+		37: "OP_LOCATE",
+		38: "OP_READ_EXTENTS",
 		50: "OP_MAKE",
 		51: "OP_CREATE",
 		52: "OP_LINK",
@@ -139,6 +157,9 @@ var (
 		"OP_ABANDON":      11,
 		"OP_AWAIT_PAUSE":  12,
 		"OP_PAUSED":       13,
+		"OP_DELEGATE":     14,
+		"OP_DRAINED":      15,
+		"OP_RETURN":       16,
 		"OP_USAGE":        20,
 		"OP_SYNC":         21,
 		"OP_STAT":         22,
@@ -155,6 +176,9 @@ var (
 		"OP_TEST_LOCK":    33,
 		"OP_TRY_LOCK":     34,
 		"OP_LOCK":         35,
+		"OP_READ_KEYS":    36,
+		"OP_LOCATE":       37,
+		"OP_READ_EXTENTS": 38,
 		"OP_MAKE":         50,
 		"OP_CREATE":       51,
 		"OP_LINK":         52,
@@ -209,20 +233,25 @@ type Request struct {
 	// Bytes, or directory entries.
 	Count int64 `protobuf:"varint,5,opt,name=count,proto3" json:"count,omitempty"`
 	// A rename's mode, or an extended attribute's.
-	Mode          uint32      `protobuf:"varint,6,opt,name=mode,proto3" json:"mode,omitempty"`
-	Step          *Step       `protobuf:"bytes,7,opt,name=step,proto3" json:"step,omitempty"`
-	Spec          *Spec       `protobuf:"bytes,8,opt,name=spec,proto3" json:"spec,omitempty"`
-	Change        *AttrChange `protobuf:"bytes,9,opt,name=change,proto3" json:"change,omitempty"`
-	Lock          *Lock       `protobuf:"bytes,10,opt,name=lock,proto3" json:"lock,omitempty"`
-	Hello         *Hello      `protobuf:"bytes,11,opt,name=hello,proto3" json:"hello,omitempty"`
-	Reopen        []*Handle   `protobuf:"bytes,12,rep,name=reopen,proto3" json:"reopen,omitempty"`
-	Writable      bool        `protobuf:"varint,13,opt,name=writable,proto3" json:"writable,omitempty"`
-	WithAttrs     bool        `protobuf:"varint,14,opt,name=with_attrs,json=withAttrs,proto3" json:"with_attrs,omitempty"`
-	Append        bool        `protobuf:"varint,15,opt,name=append,proto3" json:"append,omitempty"`
-	DropSetId     bool        `protobuf:"varint,16,opt,name=drop_set_id,json=dropSetId,proto3" json:"drop_set_id,omitempty"`
-	KeepSize      bool        `protobuf:"varint,17,opt,name=keep_size,json=keepSize,proto3" json:"keep_size,omitempty"`
-	Zero          bool        `protobuf:"varint,18,opt,name=zero,proto3" json:"zero,omitempty"`
-	Failure       *Error      `protobuf:"bytes,19,opt,name=failure,proto3" json:"failure,omitempty"`
+	Mode      uint32      `protobuf:"varint,6,opt,name=mode,proto3" json:"mode,omitempty"`
+	Step      *Step       `protobuf:"bytes,7,opt,name=step,proto3" json:"step,omitempty"`
+	Spec      *Spec       `protobuf:"bytes,8,opt,name=spec,proto3" json:"spec,omitempty"`
+	Change    *AttrChange `protobuf:"bytes,9,opt,name=change,proto3" json:"change,omitempty"`
+	Lock      *Lock       `protobuf:"bytes,10,opt,name=lock,proto3" json:"lock,omitempty"`
+	Hello     *Hello      `protobuf:"bytes,11,opt,name=hello,proto3" json:"hello,omitempty"`
+	Reopen    []*Handle   `protobuf:"bytes,12,rep,name=reopen,proto3" json:"reopen,omitempty"`
+	Writable  bool        `protobuf:"varint,13,opt,name=writable,proto3" json:"writable,omitempty"`
+	WithAttrs bool        `protobuf:"varint,14,opt,name=with_attrs,json=withAttrs,proto3" json:"with_attrs,omitempty"`
+	Append    bool        `protobuf:"varint,15,opt,name=append,proto3" json:"append,omitempty"`
+	DropSetId bool        `protobuf:"varint,16,opt,name=drop_set_id,json=dropSetId,proto3" json:"drop_set_id,omitempty"`
+	KeepSize  bool        `protobuf:"varint,17,opt,name=keep_size,json=keepSize,proto3" json:"keep_size,omitempty"`
+	Zero      bool        `protobuf:"varint,18,opt,name=zero,proto3" json:"zero,omitempty"`
+	Failure   *Error      `protobuf:"bytes,19,opt,name=failure,proto3" json:"failure,omitempty"`
+	// A streamed request is one that the client has answered itself, under a delegation. It has no id and no reply. It
+	// runs in order with the changes, and before any request that follows it. If it fails, the connection ends.
+	Streamed      bool      `protobuf:"varint,20,opt,name=streamed,proto3" json:"streamed,omitempty"`
+	Key           []byte    `protobuf:"bytes,21,opt,name=key,proto3" json:"key,omitempty"`
+	Extents       []*Extent `protobuf:"bytes,22,rep,name=extents,proto3" json:"extents,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -390,6 +419,27 @@ func (x *Request) GetFailure() *Error {
 	return nil
 }
 
+func (x *Request) GetStreamed() bool {
+	if x != nil {
+		return x.Streamed
+	}
+	return false
+}
+
+func (x *Request) GetKey() []byte {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *Request) GetExtents() []*Extent {
+	if x != nil {
+		return x.Extents
+	}
+	return nil
+}
+
 // Place is an inode, a name in it, or an offset in it.
 type Place struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -461,8 +511,8 @@ func (x *Place) GetOffset() int64 {
 	return 0
 }
 
-// Reply is a frame from the server. The payload is what was read. With no id it carries notices, or
-// with none of those only shows that the server is there.
+// Reply is a frame from the server. The payload is what was read. With no id it carries notices, an offer, progress
+// or a demand, or with none of those only shows that the server is there.
 type Reply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -484,7 +534,22 @@ type Reply struct {
 	// The numbers of the files that could not be reopened.
 	Stale []uint64 `protobuf:"varint,13,rep,packed,name=stale,proto3" json:"stale,omitempty"`
 	// Each is an inode or a name. One that is neither means everything.
-	Notices       []*Place `protobuf:"bytes,14,rep,name=notices,proto3" json:"notices,omitempty"`
+	Notices []*Place `protobuf:"bytes,14,rep,name=notices,proto3" json:"notices,omitempty"`
+	// It says that DELEGATE would succeed, by itself or in the reply to RESUMED.
+	Offer bool `protobuf:"varint,15,opt,name=offer,proto3" json:"offer,omitempty"`
+	// The server's clock, in the reply to RENEW.
+	UnixNano int64     `protobuf:"varint,16,opt,name=unix_nano,json=unixNano,proto3" json:"unix_nano,omitempty"`
+	Grant    *Grant    `protobuf:"bytes,17,opt,name=grant,proto3" json:"grant,omitempty"`
+	Progress *Progress `protobuf:"bytes,18,opt,name=progress,proto3" json:"progress,omitempty"`
+	Demand   *Demand   `protobuf:"bytes,19,opt,name=demand,proto3" json:"demand,omitempty"`
+	Key      []byte    `protobuf:"bytes,20,opt,name=key,proto3" json:"key,omitempty"`
+	Extents  []*Extent `protobuf:"bytes,21,rep,name=extents,proto3" json:"extents,omitempty"`
+	// Set by LOCATE if that part of the file can only be read.
+	NoAddresses bool `protobuf:"varint,22,opt,name=no_addresses,json=noAddresses,proto3" json:"no_addresses,omitempty"`
+	// The indexes of the extents that were not read.
+	Missing []uint32 `protobuf:"varint,23,rep,packed,name=missing,proto3" json:"missing,omitempty"`
+	// A name for each epoch that the reply's keys or extents mention, under which a client may cache its bytes.
+	Scopes        map[uint64][]byte `protobuf:"bytes,24,rep,name=scopes,proto3" json:"scopes,omitempty" protobuf_key:"fixed64,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -617,6 +682,338 @@ func (x *Reply) GetNotices() []*Place {
 	return nil
 }
 
+func (x *Reply) GetOffer() bool {
+	if x != nil {
+		return x.Offer
+	}
+	return false
+}
+
+func (x *Reply) GetUnixNano() int64 {
+	if x != nil {
+		return x.UnixNano
+	}
+	return 0
+}
+
+func (x *Reply) GetGrant() *Grant {
+	if x != nil {
+		return x.Grant
+	}
+	return nil
+}
+
+func (x *Reply) GetProgress() *Progress {
+	if x != nil {
+		return x.Progress
+	}
+	return nil
+}
+
+func (x *Reply) GetDemand() *Demand {
+	if x != nil {
+		return x.Demand
+	}
+	return nil
+}
+
+func (x *Reply) GetKey() []byte {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *Reply) GetExtents() []*Extent {
+	if x != nil {
+		return x.Extents
+	}
+	return nil
+}
+
+func (x *Reply) GetNoAddresses() bool {
+	if x != nil {
+		return x.NoAddresses
+	}
+	return false
+}
+
+func (x *Reply) GetMissing() []uint32 {
+	if x != nil {
+		return x.Missing
+	}
+	return nil
+}
+
+func (x *Reply) GetScopes() map[uint64][]byte {
+	if x != nil {
+		return x.Scopes
+	}
+	return nil
+}
+
+// Extent is a part of a file, and the address of its bytes.
+type Extent struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Ino           uint64                 `protobuf:"varint,1,opt,name=ino,proto3" json:"ino,omitempty"`
+	Offset        int64                  `protobuf:"varint,2,opt,name=offset,proto3" json:"offset,omitempty"`
+	Length        int64                  `protobuf:"varint,3,opt,name=length,proto3" json:"length,omitempty"`
+	Epoch         uint64                 `protobuf:"fixed64,4,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	EpochOffset   int64                  `protobuf:"varint,5,opt,name=epoch_offset,json=epochOffset,proto3" json:"epoch_offset,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Extent) Reset() {
+	*x = Extent{}
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Extent) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Extent) ProtoMessage() {}
+
+func (x *Extent) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Extent.ProtoReflect.Descriptor instead.
+func (*Extent) Descriptor() ([]byte, []int) {
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Extent) GetIno() uint64 {
+	if x != nil {
+		return x.Ino
+	}
+	return 0
+}
+
+func (x *Extent) GetOffset() int64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
+func (x *Extent) GetLength() int64 {
+	if x != nil {
+		return x.Length
+	}
+	return 0
+}
+
+func (x *Extent) GetEpoch() uint64 {
+	if x != nil {
+		return x.Epoch
+	}
+	return 0
+}
+
+func (x *Extent) GetEpochOffset() int64 {
+	if x != nil {
+		return x.EpochOffset
+	}
+	return 0
+}
+
+// Grant begins a delegation. Its fields are those of engine.Grant.
+type Grant struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	NextIno       uint64                 `protobuf:"varint,1,opt,name=next_ino,json=nextIno,proto3" json:"next_ino,omitempty"`
+	Others        uint64                 `protobuf:"varint,2,opt,name=others,proto3" json:"others,omitempty"`
+	Era           int64                  `protobuf:"varint,3,opt,name=era,proto3" json:"era,omitempty"`
+	Size          int64                  `protobuf:"varint,4,opt,name=size,proto3" json:"size,omitempty"`
+	Credit        int64                  `protobuf:"varint,5,opt,name=credit,proto3" json:"credit,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Grant) Reset() {
+	*x = Grant{}
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Grant) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Grant) ProtoMessage() {}
+
+func (x *Grant) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Grant.ProtoReflect.Descriptor instead.
+func (*Grant) Descriptor() ([]byte, []int) {
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Grant) GetNextIno() uint64 {
+	if x != nil {
+		return x.NextIno
+	}
+	return 0
+}
+
+func (x *Grant) GetOthers() uint64 {
+	if x != nil {
+		return x.Others
+	}
+	return 0
+}
+
+func (x *Grant) GetEra() int64 {
+	if x != nil {
+		return x.Era
+	}
+	return 0
+}
+
+func (x *Grant) GetSize() int64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *Grant) GetCredit() int64 {
+	if x != nil {
+		return x.Credit
+	}
+	return 0
+}
+
+// Progress acknowledges streamed requests.
+type Progress struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How many of the connection's streamed requests have run.
+	Done uint64 `protobuf:"varint,1,opt,name=done,proto3" json:"done,omitempty"`
+	// How many bytes those after them may add.
+	Credit        int64 `protobuf:"varint,2,opt,name=credit,proto3" json:"credit,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Progress) Reset() {
+	*x = Progress{}
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Progress) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Progress) ProtoMessage() {}
+
+func (x *Progress) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Progress.ProtoReflect.Descriptor instead.
+func (*Progress) Descriptor() ([]byte, []int) {
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Progress) GetDone() uint64 {
+	if x != nil {
+		return x.Done
+	}
+	return 0
+}
+
+func (x *Progress) GetCredit() int64 {
+	if x != nil {
+		return x.Credit
+	}
+	return 0
+}
+
+// Demand is an engine.Demand.
+type Demand struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Drain         uint64                 `protobuf:"varint,1,opt,name=drain,proto3" json:"drain,omitempty"`
+	Recall        bool                   `protobuf:"varint,2,opt,name=recall,proto3" json:"recall,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Demand) Reset() {
+	*x = Demand{}
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Demand) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Demand) ProtoMessage() {}
+
+func (x *Demand) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Demand.ProtoReflect.Descriptor instead.
+func (*Demand) Descriptor() ([]byte, []int) {
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Demand) GetDrain() uint64 {
+	if x != nil {
+		return x.Drain
+	}
+	return 0
+}
+
+func (x *Demand) GetRecall() bool {
+	if x != nil {
+		return x.Recall
+	}
+	return false
+}
+
 type Hello struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Ref           string                 `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
@@ -634,7 +1031,7 @@ type Hello struct {
 
 func (x *Hello) Reset() {
 	*x = Hello{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[3]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -646,7 +1043,7 @@ func (x *Hello) String() string {
 func (*Hello) ProtoMessage() {}
 
 func (x *Hello) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[3]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -659,7 +1056,7 @@ func (x *Hello) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Hello.ProtoReflect.Descriptor instead.
 func (*Hello) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{3}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Hello) GetRef() string {
@@ -727,20 +1124,24 @@ func (x *Hello) GetDevice() bool {
 
 // Welcome may come with an error, if the lease has been lost.
 type Welcome struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	ReadOnly      bool                   `protobuf:"varint,1,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
-	Applied       uint64                 `protobuf:"varint,2,opt,name=applied,proto3" json:"applied,omitempty"`
-	Results       map[uint64]uint64      `protobuf:"bytes,3,rep,name=results,proto3" json:"results,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
-	Era           int64                  `protobuf:"varint,4,opt,name=era,proto3" json:"era,omitempty"`
-	CacheNanos    int64                  `protobuf:"varint,5,opt,name=cache_nanos,json=cacheNanos,proto3" json:"cache_nanos,omitempty"`
-	Blank         bool                   `protobuf:"varint,6,opt,name=blank,proto3" json:"blank,omitempty"`
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	ReadOnly   bool                   `protobuf:"varint,1,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	Applied    uint64                 `protobuf:"varint,2,opt,name=applied,proto3" json:"applied,omitempty"`
+	Results    map[uint64]uint64      `protobuf:"bytes,3,rep,name=results,proto3" json:"results,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	Era        int64                  `protobuf:"varint,4,opt,name=era,proto3" json:"era,omitempty"`
+	CacheNanos int64                  `protobuf:"varint,5,opt,name=cache_nanos,json=cacheNanos,proto3" json:"cache_nanos,omitempty"`
+	Blank      bool                   `protobuf:"varint,6,opt,name=blank,proto3" json:"blank,omitempty"`
+	// The server's filesys.RulesVersion. It is zero if the server neither delegates nor gives addresses.
+	Rules uint32 `protobuf:"varint,7,opt,name=rules,proto3" json:"rules,omitempty"`
+	// The key for what the client stores of the disk, if the store has one.
+	CacheKey      []byte `protobuf:"bytes,8,opt,name=cache_key,json=cacheKey,proto3" json:"cache_key,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Welcome) Reset() {
 	*x = Welcome{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[4]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -752,7 +1153,7 @@ func (x *Welcome) String() string {
 func (*Welcome) ProtoMessage() {}
 
 func (x *Welcome) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[4]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -765,7 +1166,7 @@ func (x *Welcome) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Welcome.ProtoReflect.Descriptor instead.
 func (*Welcome) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{4}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Welcome) GetReadOnly() bool {
@@ -810,6 +1211,20 @@ func (x *Welcome) GetBlank() bool {
 	return false
 }
 
+func (x *Welcome) GetRules() uint32 {
+	if x != nil {
+		return x.Rules
+	}
+	return 0
+}
+
+func (x *Welcome) GetCacheKey() []byte {
+	if x != nil {
+		return x.CacheKey
+	}
+	return nil
+}
+
 type Step struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Sequence      uint64                 `protobuf:"varint,1,opt,name=sequence,proto3" json:"sequence,omitempty"`
@@ -823,7 +1238,7 @@ type Step struct {
 
 func (x *Step) Reset() {
 	*x = Step{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[5]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -835,7 +1250,7 @@ func (x *Step) String() string {
 func (*Step) ProtoMessage() {}
 
 func (x *Step) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[5]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -848,7 +1263,7 @@ func (x *Step) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Step.ProtoReflect.Descriptor instead.
 func (*Step) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{5}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Step) GetSequence() uint64 {
@@ -899,7 +1314,7 @@ type Handle struct {
 
 func (x *Handle) Reset() {
 	*x = Handle{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[6]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -911,7 +1326,7 @@ func (x *Handle) String() string {
 func (*Handle) ProtoMessage() {}
 
 func (x *Handle) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[6]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -924,7 +1339,7 @@ func (x *Handle) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Handle.ProtoReflect.Descriptor instead.
 func (*Handle) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{6}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Handle) GetNumber() uint64 {
@@ -975,7 +1390,7 @@ type Error struct {
 
 func (x *Error) Reset() {
 	*x = Error{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[7]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -987,7 +1402,7 @@ func (x *Error) String() string {
 func (*Error) ProtoMessage() {}
 
 func (x *Error) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[7]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1000,7 +1415,7 @@ func (x *Error) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Error.ProtoReflect.Descriptor instead.
 func (*Error) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{7}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Error) GetKind() uint32 {
@@ -1034,7 +1449,7 @@ type Time struct {
 
 func (x *Time) Reset() {
 	*x = Time{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[8]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1046,7 +1461,7 @@ func (x *Time) String() string {
 func (*Time) ProtoMessage() {}
 
 func (x *Time) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[8]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1059,7 +1474,7 @@ func (x *Time) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Time.ProtoReflect.Descriptor instead.
 func (*Time) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{8}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Time) GetSeconds() int64 {
@@ -1090,13 +1505,15 @@ type Attr struct {
 	Modified      *Time                  `protobuf:"bytes,10,opt,name=modified,proto3" json:"modified,omitempty"`
 	Changed       *Time                  `protobuf:"bytes,11,opt,name=changed,proto3" json:"changed,omitempty"`
 	Born          *Time                  `protobuf:"bytes,12,opt,name=born,proto3" json:"born,omitempty"`
+	NoXattrs      bool                   `protobuf:"varint,13,opt,name=no_xattrs,json=noXattrs,proto3" json:"no_xattrs,omitempty"`
+	OtherWriter   bool                   `protobuf:"varint,14,opt,name=other_writer,json=otherWriter,proto3" json:"other_writer,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Attr) Reset() {
 	*x = Attr{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[9]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1108,7 +1525,7 @@ func (x *Attr) String() string {
 func (*Attr) ProtoMessage() {}
 
 func (x *Attr) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[9]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1121,7 +1538,7 @@ func (x *Attr) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Attr.ProtoReflect.Descriptor instead.
 func (*Attr) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{9}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Attr) GetIno() uint64 {
@@ -1208,6 +1625,20 @@ func (x *Attr) GetBorn() *Time {
 	return nil
 }
 
+func (x *Attr) GetNoXattrs() bool {
+	if x != nil {
+		return x.NoXattrs
+	}
+	return false
+}
+
+func (x *Attr) GetOtherWriter() bool {
+	if x != nil {
+		return x.OtherWriter
+	}
+	return false
+}
+
 type AttrChange struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Mode          *uint32                `protobuf:"varint,1,opt,name=mode,proto3,oneof" json:"mode,omitempty"`
@@ -1217,13 +1648,14 @@ type AttrChange struct {
 	Accessed      *Time                  `protobuf:"bytes,5,opt,name=accessed,proto3" json:"accessed,omitempty"`
 	Modified      *Time                  `protobuf:"bytes,6,opt,name=modified,proto3" json:"modified,omitempty"`
 	DropSetId     bool                   `protobuf:"varint,7,opt,name=drop_set_id,json=dropSetId,proto3" json:"drop_set_id,omitempty"`
+	Touch         bool                   `protobuf:"varint,8,opt,name=touch,proto3" json:"touch,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *AttrChange) Reset() {
 	*x = AttrChange{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[10]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1235,7 +1667,7 @@ func (x *AttrChange) String() string {
 func (*AttrChange) ProtoMessage() {}
 
 func (x *AttrChange) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[10]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1248,7 +1680,7 @@ func (x *AttrChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttrChange.ProtoReflect.Descriptor instead.
 func (*AttrChange) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{10}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *AttrChange) GetMode() uint32 {
@@ -1300,6 +1732,13 @@ func (x *AttrChange) GetDropSetId() bool {
 	return false
 }
 
+func (x *AttrChange) GetTouch() bool {
+	if x != nil {
+		return x.Touch
+	}
+	return false
+}
+
 type Spec struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Mode          uint32                 `protobuf:"varint,1,opt,name=mode,proto3" json:"mode,omitempty"`
@@ -1307,13 +1746,14 @@ type Spec struct {
 	Gid           uint32                 `protobuf:"varint,3,opt,name=gid,proto3" json:"gid,omitempty"`
 	Device        uint32                 `protobuf:"varint,4,opt,name=device,proto3" json:"device,omitempty"`
 	Target        []byte                 `protobuf:"bytes,5,opt,name=target,proto3" json:"target,omitempty"`
+	Masked        uint32                 `protobuf:"varint,6,opt,name=masked,proto3" json:"masked,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Spec) Reset() {
 	*x = Spec{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[11]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1325,7 +1765,7 @@ func (x *Spec) String() string {
 func (*Spec) ProtoMessage() {}
 
 func (x *Spec) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[11]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1338,7 +1778,7 @@ func (x *Spec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Spec.ProtoReflect.Descriptor instead.
 func (*Spec) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{11}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Spec) GetMode() uint32 {
@@ -1376,6 +1816,13 @@ func (x *Spec) GetTarget() []byte {
 	return nil
 }
 
+func (x *Spec) GetMasked() uint32 {
+	if x != nil {
+		return x.Masked
+	}
+	return 0
+}
+
 type Entry struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          []byte                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -1389,7 +1836,7 @@ type Entry struct {
 
 func (x *Entry) Reset() {
 	*x = Entry{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[12]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1401,7 +1848,7 @@ func (x *Entry) String() string {
 func (*Entry) ProtoMessage() {}
 
 func (x *Entry) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[12]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1414,7 +1861,7 @@ func (x *Entry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Entry.ProtoReflect.Descriptor instead.
 func (*Entry) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{12}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Entry) GetName() []byte {
@@ -1467,7 +1914,7 @@ type Lock struct {
 
 func (x *Lock) Reset() {
 	*x = Lock{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[13]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1479,7 +1926,7 @@ func (x *Lock) String() string {
 func (*Lock) ProtoMessage() {}
 
 func (x *Lock) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[13]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1492,7 +1939,7 @@ func (x *Lock) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lock.ProtoReflect.Descriptor instead.
 func (*Lock) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{13}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Lock) GetMode() uint32 {
@@ -1548,7 +1995,7 @@ type Usage struct {
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[14]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1560,7 +2007,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[14]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1573,7 +2020,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{14}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Usage) GetUsed() int64 {
@@ -1601,7 +2048,7 @@ var File_internal_protocol_wire_wire_proto protoreflect.FileDescriptor
 
 const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\n" +
-	"!internal/protocol/wire/wire.proto\x12\x0ecoppice.remote\"\x9d\x05\n" +
+	"!internal/protocol/wire/wire.proto\x12\x0ecoppice.remote\"\xfd\x05\n" +
 	"\aRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\"\n" +
 	"\x02op\x18\x02 \x01(\x0e2\x12.coppice.remote.OpR\x02op\x12%\n" +
@@ -1623,12 +2070,15 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\vdrop_set_id\x18\x10 \x01(\bR\tdropSetId\x12\x1b\n" +
 	"\tkeep_size\x18\x11 \x01(\bR\bkeepSize\x12\x12\n" +
 	"\x04zero\x18\x12 \x01(\bR\x04zero\x12/\n" +
-	"\afailure\x18\x13 \x01(\v2\x15.coppice.remote.ErrorR\afailure\"]\n" +
+	"\afailure\x18\x13 \x01(\v2\x15.coppice.remote.ErrorR\afailure\x12\x1a\n" +
+	"\bstreamed\x18\x14 \x01(\bR\bstreamed\x12\x10\n" +
+	"\x03key\x18\x15 \x01(\fR\x03key\x120\n" +
+	"\aextents\x18\x16 \x03(\v2\x16.coppice.remote.ExtentR\aextents\"]\n" +
 	"\x05Place\x12\x10\n" +
 	"\x03ino\x18\x01 \x01(\x04R\x03ino\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\x12\x16\n" +
 	"\x06handle\x18\x03 \x01(\x04R\x06handle\x12\x16\n" +
-	"\x06offset\x18\x04 \x01(\x03R\x06offset\"\xf4\x03\n" +
+	"\x06offset\x18\x04 \x01(\x03R\x06offset\"\xb1\a\n" +
 	"\x05Reply\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12+\n" +
 	"\x05error\x18\x02 \x01(\v2\x15.coppice.remote.ErrorR\x05error\x12(\n" +
@@ -1644,7 +2094,38 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\aentries\x18\v \x03(\v2\x15.coppice.remote.EntryR\aentries\x12\x14\n" +
 	"\x05names\x18\f \x03(\fR\x05names\x12\x14\n" +
 	"\x05stale\x18\r \x03(\x04R\x05stale\x12/\n" +
-	"\anotices\x18\x0e \x03(\v2\x15.coppice.remote.PlaceR\anotices\"\xe2\x01\n" +
+	"\anotices\x18\x0e \x03(\v2\x15.coppice.remote.PlaceR\anotices\x12\x14\n" +
+	"\x05offer\x18\x0f \x01(\bR\x05offer\x12\x1b\n" +
+	"\tunix_nano\x18\x10 \x01(\x03R\bunixNano\x12+\n" +
+	"\x05grant\x18\x11 \x01(\v2\x15.coppice.remote.GrantR\x05grant\x124\n" +
+	"\bprogress\x18\x12 \x01(\v2\x18.coppice.remote.ProgressR\bprogress\x12.\n" +
+	"\x06demand\x18\x13 \x01(\v2\x16.coppice.remote.DemandR\x06demand\x12\x10\n" +
+	"\x03key\x18\x14 \x01(\fR\x03key\x120\n" +
+	"\aextents\x18\x15 \x03(\v2\x16.coppice.remote.ExtentR\aextents\x12!\n" +
+	"\fno_addresses\x18\x16 \x01(\bR\vnoAddresses\x12\x18\n" +
+	"\amissing\x18\x17 \x03(\rR\amissing\x129\n" +
+	"\x06scopes\x18\x18 \x03(\v2!.coppice.remote.Reply.ScopesEntryR\x06scopes\x1a9\n" +
+	"\vScopesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\x06R\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\"\x83\x01\n" +
+	"\x06Extent\x12\x10\n" +
+	"\x03ino\x18\x01 \x01(\x04R\x03ino\x12\x16\n" +
+	"\x06offset\x18\x02 \x01(\x03R\x06offset\x12\x16\n" +
+	"\x06length\x18\x03 \x01(\x03R\x06length\x12\x14\n" +
+	"\x05epoch\x18\x04 \x01(\x06R\x05epoch\x12!\n" +
+	"\fepoch_offset\x18\x05 \x01(\x03R\vepochOffset\"x\n" +
+	"\x05Grant\x12\x19\n" +
+	"\bnext_ino\x18\x01 \x01(\x04R\anextIno\x12\x16\n" +
+	"\x06others\x18\x02 \x01(\x04R\x06others\x12\x10\n" +
+	"\x03era\x18\x03 \x01(\x03R\x03era\x12\x12\n" +
+	"\x04size\x18\x04 \x01(\x03R\x04size\x12\x16\n" +
+	"\x06credit\x18\x05 \x01(\x03R\x06credit\"6\n" +
+	"\bProgress\x12\x12\n" +
+	"\x04done\x18\x01 \x01(\x04R\x04done\x12\x16\n" +
+	"\x06credit\x18\x02 \x01(\x03R\x06credit\"6\n" +
+	"\x06Demand\x12\x14\n" +
+	"\x05drain\x18\x01 \x01(\x04R\x05drain\x12\x16\n" +
+	"\x06recall\x18\x02 \x01(\bR\x06recall\"\xe2\x01\n" +
 	"\x05Hello\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x14\n" +
 	"\x05lease\x18\x02 \x01(\x06R\x05lease\x12\x16\n" +
@@ -1654,7 +2135,7 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\texclusive\x18\x06 \x01(\bR\texclusive\x12\x14\n" +
 	"\x05force\x18\a \x01(\bR\x05force\x12\x18\n" +
 	"\amachine\x18\b \x01(\tR\amachine\x12\x16\n" +
-	"\x06device\x18\t \x01(\bR\x06device\"\x85\x02\n" +
+	"\x06device\x18\t \x01(\bR\x06device\"\xb8\x02\n" +
 	"\aWelcome\x12\x1b\n" +
 	"\tread_only\x18\x01 \x01(\bR\breadOnly\x12\x18\n" +
 	"\aapplied\x18\x02 \x01(\x04R\aapplied\x12>\n" +
@@ -1662,7 +2143,9 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\x03era\x18\x04 \x01(\x03R\x03era\x12\x1f\n" +
 	"\vcache_nanos\x18\x05 \x01(\x03R\n" +
 	"cacheNanos\x12\x14\n" +
-	"\x05blank\x18\x06 \x01(\bR\x05blank\x1a:\n" +
+	"\x05blank\x18\x06 \x01(\bR\x05blank\x12\x14\n" +
+	"\x05rules\x18\a \x01(\rR\x05rules\x12\x1b\n" +
+	"\tcache_key\x18\b \x01(\fR\bcacheKey\x1a:\n" +
 	"\fResultsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x04R\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"\x89\x01\n" +
@@ -1684,7 +2167,7 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\texclusive\x18\x03 \x01(\bR\texclusive\"6\n" +
 	"\x04Time\x12\x18\n" +
 	"\aseconds\x18\x01 \x01(\x12R\aseconds\x12\x14\n" +
-	"\x05nanos\x18\x02 \x01(\rR\x05nanos\"\xee\x02\n" +
+	"\x05nanos\x18\x02 \x01(\rR\x05nanos\"\xae\x03\n" +
 	"\x04Attr\x12\x10\n" +
 	"\x03ino\x18\x01 \x01(\x04R\x03ino\x12\x12\n" +
 	"\x04mode\x18\x02 \x01(\rR\x04mode\x12\x10\n" +
@@ -1698,7 +2181,9 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\bmodified\x18\n" +
 	" \x01(\v2\x14.coppice.remote.TimeR\bmodified\x12.\n" +
 	"\achanged\x18\v \x01(\v2\x14.coppice.remote.TimeR\achanged\x12(\n" +
-	"\x04born\x18\f \x01(\v2\x14.coppice.remote.TimeR\x04born\"\x92\x02\n" +
+	"\x04born\x18\f \x01(\v2\x14.coppice.remote.TimeR\x04born\x12\x1b\n" +
+	"\tno_xattrs\x18\r \x01(\bR\bnoXattrs\x12!\n" +
+	"\fother_writer\x18\x0e \x01(\bR\votherWriter\"\xa8\x02\n" +
 	"\n" +
 	"AttrChange\x12\x17\n" +
 	"\x04mode\x18\x01 \x01(\rH\x00R\x04mode\x88\x01\x01\x12\x15\n" +
@@ -1707,17 +2192,19 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\x04size\x18\x04 \x01(\x03H\x03R\x04size\x88\x01\x01\x120\n" +
 	"\baccessed\x18\x05 \x01(\v2\x14.coppice.remote.TimeR\baccessed\x120\n" +
 	"\bmodified\x18\x06 \x01(\v2\x14.coppice.remote.TimeR\bmodified\x12\x1e\n" +
-	"\vdrop_set_id\x18\a \x01(\bR\tdropSetIdB\a\n" +
+	"\vdrop_set_id\x18\a \x01(\bR\tdropSetId\x12\x14\n" +
+	"\x05touch\x18\b \x01(\bR\x05touchB\a\n" +
 	"\x05_modeB\x06\n" +
 	"\x04_uidB\x06\n" +
 	"\x04_gidB\a\n" +
-	"\x05_size\"n\n" +
+	"\x05_size\"\x86\x01\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04mode\x18\x01 \x01(\rR\x04mode\x12\x10\n" +
 	"\x03uid\x18\x02 \x01(\rR\x03uid\x12\x10\n" +
 	"\x03gid\x18\x03 \x01(\rR\x03gid\x12\x16\n" +
 	"\x06device\x18\x04 \x01(\rR\x06device\x12\x16\n" +
-	"\x06target\x18\x05 \x01(\fR\x06target\"\x83\x01\n" +
+	"\x06target\x18\x05 \x01(\fR\x06target\x12\x16\n" +
+	"\x06masked\x18\x06 \x01(\rR\x06masked\"\x83\x01\n" +
 	"\x05Entry\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\fR\x04name\x12\x10\n" +
 	"\x03ino\x18\x02 \x01(\x04R\x03ino\x12\x12\n" +
@@ -1734,7 +2221,7 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\x05Usage\x12\x12\n" +
 	"\x04used\x18\x01 \x01(\x03R\x04used\x12\x12\n" +
 	"\x04free\x18\x02 \x01(\x03R\x04free\x12\x16\n" +
-	"\x06inodes\x18\x03 \x01(\x03R\x06inodes*\xa0\x05\n" +
+	"\x06inodes\x18\x03 \x01(\x03R\x06inodes*\x86\x06\n" +
 	"\x02Op\x12\x12\n" +
 	"\x0eOP_UNSPECIFIED\x10\x00\x12\f\n" +
 	"\bOP_HELLO\x10\x01\x12\x0f\n" +
@@ -1754,7 +2241,11 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\n" +
 	"OP_ABANDON\x10\v\x12\x12\n" +
 	"\x0eOP_AWAIT_PAUSE\x10\f\x12\r\n" +
-	"\tOP_PAUSED\x10\r\x12\f\n" +
+	"\tOP_PAUSED\x10\r\x12\x0f\n" +
+	"\vOP_DELEGATE\x10\x0e\x12\x0e\n" +
+	"\n" +
+	"OP_DRAINED\x10\x0f\x12\r\n" +
+	"\tOP_RETURN\x10\x10\x12\f\n" +
 	"\bOP_USAGE\x10\x14\x12\v\n" +
 	"\aOP_SYNC\x10\x15\x12\v\n" +
 	"\aOP_STAT\x10\x16\x12\r\n" +
@@ -1770,7 +2261,10 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\fOP_SEEK_HOLE\x10 \x12\x10\n" +
 	"\fOP_TEST_LOCK\x10!\x12\x0f\n" +
 	"\vOP_TRY_LOCK\x10\"\x12\v\n" +
-	"\aOP_LOCK\x10#\x12\v\n" +
+	"\aOP_LOCK\x10#\x12\x10\n" +
+	"\fOP_READ_KEYS\x10$\x12\r\n" +
+	"\tOP_LOCATE\x10%\x12\x13\n" +
+	"\x0fOP_READ_EXTENTS\x10&\x12\v\n" +
 	"\aOP_MAKE\x102\x12\r\n" +
 	"\tOP_CREATE\x103\x12\v\n" +
 	"\aOP_LINK\x104\x12\r\n" +
@@ -1798,59 +2292,70 @@ func file_internal_protocol_wire_wire_proto_rawDescGZIP() []byte {
 }
 
 var file_internal_protocol_wire_wire_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_internal_protocol_wire_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_internal_protocol_wire_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_internal_protocol_wire_wire_proto_goTypes = []any{
 	(Op)(0),            // 0: coppice.remote.Op
 	(*Request)(nil),    // 1: coppice.remote.Request
 	(*Place)(nil),      // 2: coppice.remote.Place
 	(*Reply)(nil),      // 3: coppice.remote.Reply
-	(*Hello)(nil),      // 4: coppice.remote.Hello
-	(*Welcome)(nil),    // 5: coppice.remote.Welcome
-	(*Step)(nil),       // 6: coppice.remote.Step
-	(*Handle)(nil),     // 7: coppice.remote.Handle
-	(*Error)(nil),      // 8: coppice.remote.Error
-	(*Time)(nil),       // 9: coppice.remote.Time
-	(*Attr)(nil),       // 10: coppice.remote.Attr
-	(*AttrChange)(nil), // 11: coppice.remote.AttrChange
-	(*Spec)(nil),       // 12: coppice.remote.Spec
-	(*Entry)(nil),      // 13: coppice.remote.Entry
-	(*Lock)(nil),       // 14: coppice.remote.Lock
-	(*Usage)(nil),      // 15: coppice.remote.Usage
-	nil,                // 16: coppice.remote.Welcome.ResultsEntry
+	(*Extent)(nil),     // 4: coppice.remote.Extent
+	(*Grant)(nil),      // 5: coppice.remote.Grant
+	(*Progress)(nil),   // 6: coppice.remote.Progress
+	(*Demand)(nil),     // 7: coppice.remote.Demand
+	(*Hello)(nil),      // 8: coppice.remote.Hello
+	(*Welcome)(nil),    // 9: coppice.remote.Welcome
+	(*Step)(nil),       // 10: coppice.remote.Step
+	(*Handle)(nil),     // 11: coppice.remote.Handle
+	(*Error)(nil),      // 12: coppice.remote.Error
+	(*Time)(nil),       // 13: coppice.remote.Time
+	(*Attr)(nil),       // 14: coppice.remote.Attr
+	(*AttrChange)(nil), // 15: coppice.remote.AttrChange
+	(*Spec)(nil),       // 16: coppice.remote.Spec
+	(*Entry)(nil),      // 17: coppice.remote.Entry
+	(*Lock)(nil),       // 18: coppice.remote.Lock
+	(*Usage)(nil),      // 19: coppice.remote.Usage
+	nil,                // 20: coppice.remote.Reply.ScopesEntry
+	nil,                // 21: coppice.remote.Welcome.ResultsEntry
 }
 var file_internal_protocol_wire_wire_proto_depIdxs = []int32{
 	0,  // 0: coppice.remote.Request.op:type_name -> coppice.remote.Op
 	2,  // 1: coppice.remote.Request.at:type_name -> coppice.remote.Place
 	2,  // 2: coppice.remote.Request.from:type_name -> coppice.remote.Place
-	6,  // 3: coppice.remote.Request.step:type_name -> coppice.remote.Step
-	12, // 4: coppice.remote.Request.spec:type_name -> coppice.remote.Spec
-	11, // 5: coppice.remote.Request.change:type_name -> coppice.remote.AttrChange
-	14, // 6: coppice.remote.Request.lock:type_name -> coppice.remote.Lock
-	4,  // 7: coppice.remote.Request.hello:type_name -> coppice.remote.Hello
-	7,  // 8: coppice.remote.Request.reopen:type_name -> coppice.remote.Handle
-	8,  // 9: coppice.remote.Request.failure:type_name -> coppice.remote.Error
-	8,  // 10: coppice.remote.Reply.error:type_name -> coppice.remote.Error
-	10, // 11: coppice.remote.Reply.attr:type_name -> coppice.remote.Attr
-	6,  // 12: coppice.remote.Reply.step:type_name -> coppice.remote.Step
-	14, // 13: coppice.remote.Reply.lock:type_name -> coppice.remote.Lock
-	15, // 14: coppice.remote.Reply.usage:type_name -> coppice.remote.Usage
-	5,  // 15: coppice.remote.Reply.welcome:type_name -> coppice.remote.Welcome
-	13, // 16: coppice.remote.Reply.entries:type_name -> coppice.remote.Entry
-	2,  // 17: coppice.remote.Reply.notices:type_name -> coppice.remote.Place
-	16, // 18: coppice.remote.Welcome.results:type_name -> coppice.remote.Welcome.ResultsEntry
-	9,  // 19: coppice.remote.Handle.born:type_name -> coppice.remote.Time
-	9,  // 20: coppice.remote.Attr.accessed:type_name -> coppice.remote.Time
-	9,  // 21: coppice.remote.Attr.modified:type_name -> coppice.remote.Time
-	9,  // 22: coppice.remote.Attr.changed:type_name -> coppice.remote.Time
-	9,  // 23: coppice.remote.Attr.born:type_name -> coppice.remote.Time
-	9,  // 24: coppice.remote.AttrChange.accessed:type_name -> coppice.remote.Time
-	9,  // 25: coppice.remote.AttrChange.modified:type_name -> coppice.remote.Time
-	10, // 26: coppice.remote.Entry.attr:type_name -> coppice.remote.Attr
-	27, // [27:27] is the sub-list for method output_type
-	27, // [27:27] is the sub-list for method input_type
-	27, // [27:27] is the sub-list for extension type_name
-	27, // [27:27] is the sub-list for extension extendee
-	0,  // [0:27] is the sub-list for field type_name
+	10, // 3: coppice.remote.Request.step:type_name -> coppice.remote.Step
+	16, // 4: coppice.remote.Request.spec:type_name -> coppice.remote.Spec
+	15, // 5: coppice.remote.Request.change:type_name -> coppice.remote.AttrChange
+	18, // 6: coppice.remote.Request.lock:type_name -> coppice.remote.Lock
+	8,  // 7: coppice.remote.Request.hello:type_name -> coppice.remote.Hello
+	11, // 8: coppice.remote.Request.reopen:type_name -> coppice.remote.Handle
+	12, // 9: coppice.remote.Request.failure:type_name -> coppice.remote.Error
+	4,  // 10: coppice.remote.Request.extents:type_name -> coppice.remote.Extent
+	12, // 11: coppice.remote.Reply.error:type_name -> coppice.remote.Error
+	14, // 12: coppice.remote.Reply.attr:type_name -> coppice.remote.Attr
+	10, // 13: coppice.remote.Reply.step:type_name -> coppice.remote.Step
+	18, // 14: coppice.remote.Reply.lock:type_name -> coppice.remote.Lock
+	19, // 15: coppice.remote.Reply.usage:type_name -> coppice.remote.Usage
+	9,  // 16: coppice.remote.Reply.welcome:type_name -> coppice.remote.Welcome
+	17, // 17: coppice.remote.Reply.entries:type_name -> coppice.remote.Entry
+	2,  // 18: coppice.remote.Reply.notices:type_name -> coppice.remote.Place
+	5,  // 19: coppice.remote.Reply.grant:type_name -> coppice.remote.Grant
+	6,  // 20: coppice.remote.Reply.progress:type_name -> coppice.remote.Progress
+	7,  // 21: coppice.remote.Reply.demand:type_name -> coppice.remote.Demand
+	4,  // 22: coppice.remote.Reply.extents:type_name -> coppice.remote.Extent
+	20, // 23: coppice.remote.Reply.scopes:type_name -> coppice.remote.Reply.ScopesEntry
+	21, // 24: coppice.remote.Welcome.results:type_name -> coppice.remote.Welcome.ResultsEntry
+	13, // 25: coppice.remote.Handle.born:type_name -> coppice.remote.Time
+	13, // 26: coppice.remote.Attr.accessed:type_name -> coppice.remote.Time
+	13, // 27: coppice.remote.Attr.modified:type_name -> coppice.remote.Time
+	13, // 28: coppice.remote.Attr.changed:type_name -> coppice.remote.Time
+	13, // 29: coppice.remote.Attr.born:type_name -> coppice.remote.Time
+	13, // 30: coppice.remote.AttrChange.accessed:type_name -> coppice.remote.Time
+	13, // 31: coppice.remote.AttrChange.modified:type_name -> coppice.remote.Time
+	14, // 32: coppice.remote.Entry.attr:type_name -> coppice.remote.Attr
+	33, // [33:33] is the sub-list for method output_type
+	33, // [33:33] is the sub-list for method input_type
+	33, // [33:33] is the sub-list for extension type_name
+	33, // [33:33] is the sub-list for extension extendee
+	0,  // [0:33] is the sub-list for field type_name
 }
 
 func init() { file_internal_protocol_wire_wire_proto_init() }
@@ -1858,14 +2363,14 @@ func file_internal_protocol_wire_wire_proto_init() {
 	if File_internal_protocol_wire_wire_proto != nil {
 		return
 	}
-	file_internal_protocol_wire_wire_proto_msgTypes[10].OneofWrappers = []any{}
+	file_internal_protocol_wire_wire_proto_msgTypes[14].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_protocol_wire_wire_proto_rawDesc), len(file_internal_protocol_wire_wire_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   16,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
