@@ -50,7 +50,11 @@ type Options struct {
 	Privileged bool
 	// Patience is how long a request may wait, for a server or its bucket. The device then fails.
 	Patience time.Duration
-	Log      *slog.Logger `json:"-"`
+	// CacheDir is the folder of the host cache, which keeps what has been read across restarts. If it is empty, that is
+	// kept only in memory. CacheSize is the most bytes in the folder; the default is a tenth of its disk, up to 10 GiB.
+	CacheDir  string
+	CacheSize int64
+	Log       *slog.Logger `json:"-"`
 }
 
 // Info describes an attachment.
@@ -169,7 +173,7 @@ func (o *Options) complete(ref vfs.Ref) (err error) {
 	return err
 }
 
-func (a *Attachment) sessionOptions(ref vfs.Ref) remote.Options {
+func (a *Attachment) sessionOptions(c *client.Client, ref vfs.Ref) remote.Options {
 	host, _ := os.Hostname() // The name only helps people to find the attachment.
 	holder := fmt.Sprintf("%s on %s", a.folder.label(), host)
 	if a.opts.Dir != "" {
@@ -178,11 +182,12 @@ func (a *Attachment) sessionOptions(ref vfs.Ref) remote.Options {
 	return remote.Options{
 		Ref: ref, Lease: a.folder.lease, ReadOnly: a.opts.ReadOnly, Force: a.opts.Force, Holder: holder,
 		Machine: machine.Mount(a.folder.path), Patience: a.opts.Patience, Log: a.opts.Log,
+		Server: c.Server(), CacheDir: a.opts.CacheDir, CacheSize: a.opts.CacheSize,
 	}
 }
 
 func (a *Attachment) openSession(ctx context.Context, c *client.Client, ref vfs.Ref) (err error) {
-	a.session, err = remote.OpenDevice(ctx, c.DialMount, a.sessionOptions(ref), (*sizeWatcher)(a))
+	a.session, err = remote.OpenDevice(ctx, c.DialMount, a.sessionOptions(c, ref), (*sizeWatcher)(a))
 	if errors.Is(err, vfs.ErrBusy) {
 		return withLocalWriter(err)
 	}

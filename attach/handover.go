@@ -25,18 +25,20 @@ import (
 
 // handoverState may be read by a later release, so add fields, and change none.
 type handoverState struct {
-	Info              Info
-	Folder            string
-	AskedReadOnly     bool
-	Privileged        bool
-	Patience          time.Duration
-	ImageIno          uint64
-	Size, Resized     int64
-	Ext4              string
-	Session           remote.State
-	Loop              *fuse.State
-	Image             uint64 // the session's number for the file that an NBD device reads and writes
-	Connections       []connectionState
+	Info          Info
+	Folder        string
+	AskedReadOnly bool
+	Privileged    bool
+	Patience      time.Duration
+	CacheDir      string
+	CacheSize     int64
+	ImageIno      uint64
+	Size, Resized int64
+	Ext4          string
+	Session       remote.State
+	Loop          *fuse.State
+	Image         uint64 // the session's number for the file that an NBD device reads and writes
+	Connections   []connectionState
 }
 
 // Suspend stops the device between requests, and makes its writes durable. It returns what another process must give to
@@ -72,7 +74,7 @@ func (a *Attachment) export(ctx context.Context) ([]byte, []*os.File, error) {
 	state := handoverState{
 		Info: a.info, Folder: a.folder.path, AskedReadOnly: a.opts.ReadOnly, Privileged: a.opts.Privileged,
 		Patience: a.opts.Patience, ImageIno: a.image.Load(), Size: a.size.Load(), Resized: a.resized.Load(),
-		Ext4: string(a.ext4), Session: session,
+		Ext4: string(a.ext4), Session: session, CacheDir: a.opts.CacheDir, CacheSize: a.opts.CacheSize,
 	}
 	files, err := descriptor.CopyAll(a.folder.held, a.folder.listener)
 	if err != nil {
@@ -130,7 +132,7 @@ func Inherit(
 		return nil, err
 	}
 	var heir *remote.Heir
-	a.session, heir = remote.InheritDevice(c.DialMount, a.sessionOptions(ref), (*sizeWatcher)(a), state.Session)
+	a.session, heir = remote.InheritDevice(c.DialMount, a.sessionOptions(c, ref), (*sizeWatcher)(a), state.Session)
 	var startDriver func()
 	if state.Loop != nil {
 		startDriver, err = a.inheritLoop(*state.Loop, heir, files[2:])
@@ -156,7 +158,7 @@ func inheritedAttachment(state handoverState, log *slog.Logger) *Attachment {
 		info: state.Info,
 		opts: Options{
 			ReadOnly: state.AskedReadOnly, Dir: state.Info.Dir, Privileged: state.Privileged, Patience: state.Patience,
-			Log: log,
+			CacheDir: state.CacheDir, CacheSize: state.CacheSize, Log: log,
 		},
 		folder: &folder{path: state.Folder, lease: state.Session.Lease},
 		device: device(filepath.Base(state.Info.Device)), ext4: device(state.Ext4),

@@ -31,6 +31,7 @@ func OpenImage(ctx context.Context, c *client.Client, ref string) (*Image, error
 		Ref:      parsed,
 		Holder:   fmt.Sprintf("process %d on %s", os.Getpid(), host),
 		Patience: DefaultPatience,
+		Server:   c.Server(),
 	}
 	m := &Image{}
 	if m.session, err = remote.OpenDevice(ctx, c.DialMount, opts, noCache{}); err != nil {

@@ -46,16 +46,21 @@ func baselineNBD(b builds) {
 }
 
 func baselineFiles(b builds) {
+	const synced = "4 KiB write and fsync"
 	archive := b.now.sourceArchive()
-	all := b.compare(*rounds, func(r *run, _ int, record func(string, float64)) {
+	all := b.compare(*rounds, func(r *run, round int, record func(string, float64)) {
 		dir := r.mountNew("disk")
 		r.unpackAndCommit(archive, dir, record)
+		write, closeFile := syncedWrite(dir)
+		record(synced, medianOf(write)(round))
+		closeFile()
 		r.writeAndReadLarge(dir, record)
 		r.discard("disk")
 	})
 	for _, job := range []string{untar, gitCommit} {
 		all.figure(job, secs, baselineName).withoutTarget()
 	}
+	all.figure(synced, ms, baselineName).withoutTarget()
 	for _, job := range []string{largeWrite, largeSynced, largeRead} {
 		all.figure(job, mibPerSec, baselineName).withoutTarget()
 	}

@@ -189,7 +189,7 @@ func failover(r *run) {
 	token := must(c.CreateToken(r.ctx, &coppicev1.CreateTokenRequest{})).GetSecret()
 	must(c.CreateDisk(r.ctx, &coppicev1.CreateDiskRequest{Name: "a"}))
 	r.exec(*binary, "--server", "http://"+strings.Join(c.listen, ",http://"), "--token", token,
-		"mount", "a", r.path("mount"))
+		"mount", "a", r.path("mount"), "--host-cache", "off")
 	defer r.withoutCancel().exec(*binary, "unmount", "--force", r.path("mount"))
 	file := must(os.Create(r.path("mount/file")))
 	defer file.Close()

@@ -72,7 +72,7 @@ func fileWorkloads(r *run) {
 			},
 		},
 		candidate{juiceFS, "juicefs", func(_ int, record func(string, float64)) {
-			defer r.mountJuiceFS(r.path("juicefs"))()
+			defer r.mountJuiceFS(r.path("juicefs"), "sqlite3://"+r.path("peer/meta.db"), 0)()
 			r.unpackAndCommit(archive, r.path("juicefs"), record)
 		}})
 	for _, job := range []string{untar, gitCommit} {

@@ -10,9 +10,6 @@ import (
 	"os/exec"
 	"strings"
 	"syscall"
-	"time"
-
-	"golang.org/x/sys/unix"
 )
 
 // The floor is the least time that a replicated sync could take. It is measured with three processes that do nothing
@@ -85,50 +82,5 @@ func serveFloor() {
 			continue // Skip the slower follower's answer to an earlier block.
 		}
 		must(client.Write(page[:1]))
-	}
-}
-
-// startRelay passes connections on to an address, and delays the bytes that go each way.
-func startRelay(address string, delay time.Duration) net.Listener {
-	l := must(net.Listen("tcp", "127.0.0.1:0"))
-	go func() {
-		for {
-			near, err := l.Accept()
-			if err != nil {
-				return
-			}
-			if far, err := net.Dial("tcp", address); err != nil {
-				_ = near.Close()
-			} else {
-				go copyDelayed(near, far, delay)
-				go copyDelayed(far, near, delay)
-			}
-		}
-	}()
-	return l
-}
-
-func copyDelayed(to, from net.Conn, delay time.Duration) {
-	type packet struct {
-		bytes []byte
-		due   time.Time
-	}
-	packets := make(chan packet, 1024)
-	defer close(packets)
-	go func() {
-		defer to.Close()
-		for p := range packets {
-			for time.Until(p.due) > 0 { // Go's own timers are too coarse.
-				_ = unix.Nanosleep(new(unix.NsecToTimespec(int64(time.Until(p.due)))), nil)
-			}
-			_, _ = to.Write(p.bytes) // If this fails, the other direction ends both.
-		}
-	}()
-	for buf := make([]byte, 64<<10); ; {
-		n, err := from.Read(buf)
-		if err != nil {
-			return
-		}
-		packets <- packet{append([]byte(nil), buf[:n]...), time.Now().Add(delay)}
 	}
 }

@@ -93,13 +93,13 @@ func (s *bucketRun) grepSmall(dir string) {
 func linkedSequential(s *bucketRun) {
 	s.uploadLarge()
 	job := "Cold sequential read of " + scaledText(1) + " GiB"
-	s.compareWithPeers(func() string { return "reads" }, bucketJob{job, readLarge}).fasterThanBucketPeers(job, 1)
+	s.compareWithPeers(func() string { return "reads" }, directoryJob{job, readLarge}).fasterThanBucketPeers(job, 1)
 }
 
 func linkedGrep(s *bucketRun) {
 	s.uploadSmall()
 	job := "Cold grep -r of " + scaledText(smallFiles) + " small files"
-	s.compareWithPeers(func() string { return "reads" }, bucketJob{job, s.grepSmall}).fasterThanBucketPeers(job, 3)
+	s.compareWithPeers(func() string { return "reads" }, directoryJob{job, s.grepSmall}).fasterThanBucketPeers(job, 3)
 }
 
 // linkedWarm measures warm reads and syncs beside an ordinary files disk.
@@ -158,12 +158,12 @@ func linkedWork(s *bucketRun) {
 		s.upload(prefix, nil)
 		return prefix
 	}
-	unpack := bucketJob{
+	unpack := directoryJob{
 		"Untar " + scaledText(smallFiles) + " small files", func(dir string) {
 			s.exec("tar", "-C", dir, "-xf", s.path("src.tar"))
 		},
 	}
-	commit := bucketJob{"git add and commit of them", s.commitSource}
+	commit := directoryJob{"git add and commit of them", s.commitSource}
 	all := s.compareWithPeers(newPrefix, unpack, commit)
 	all.fasterThanBucketPeers(unpack.name, 3)
 	all.fasterThanBucketPeers(commit.name, 3)

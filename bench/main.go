@@ -15,6 +15,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 )
 
 var (
@@ -69,6 +70,16 @@ var suites = []suite{
 	{"cluster-syncs", "", replicatedSyncs},
 	{"cluster-throughput", "fio", replicatedThroughput},
 	{"cluster-failover", "", failover},
+	{"distant-work-1ms", "git npm python3", atDistance(time.Millisecond, distantWork)},
+	{"distant-work-10ms", "git npm python3", atDistance(10*time.Millisecond, distantWork)},
+	{"distant-cold-1ms", "git", atDistance(time.Millisecond, distantColdReads)},
+	{"distant-cold-10ms", "git", atDistance(10*time.Millisecond, distantColdReads)},
+	{"distant-syncs-1ms", "mkfs.ext4", atDistance(time.Millisecond, distantSyncs)},
+	{"distant-syncs-10ms", "mkfs.ext4", atDistance(10*time.Millisecond, distantSyncs)},
+	{"distant-large-1ms", "", atDistance(time.Millisecond, distantLargeFiles)},
+	{"distant-large-10ms", "", atDistance(10*time.Millisecond, distantLargeFiles)},
+	{"distant-branches", "", atDistance(time.Millisecond, distantBranches)},
+	{"distant-memory", "", atDistance(time.Millisecond, distantMemory)},
 	{"s3-objects", "minio", objects},
 	{"s3-large", "minio", largeObjects},
 	{"s3-listing", "", listing},

@@ -47,20 +47,25 @@ func (s *bucketRun) mountS3FS(prefix, dir string) (unmount func()) {
 			s.path("peer"))
 }
 
-// mountJuiceFS mounts JuiceFS on SQLite and a MinIO of its own, with no latency added. With --writeback it uploads in
-// the background, as Coppice does.
-func (r *run) mountJuiceFS(dir string) (unmount func()) {
+// mountJuiceFS mounts JuiceFS on a database and a MinIO of its own. Unless delay is zero, it delays the traffic to MinIO in
+// each direction. With --writeback it uploads in the background, as Coppice does.
+func (r *run) mountJuiceFS(dir, meta string, delay time.Duration) (unmount func()) {
 	useMinIOCredentials()
 	check(os.MkdirAll(r.path("peer"), 0o755))
-	minio, meta := must(launch.MinIO(r.path("peer"))), "sqlite3://"+r.path("peer/meta.db")
+	minio := must(launch.MinIO(r.path("peer")))
+	toMinIO, address := startRelay(minio.Address, delay), minio.Address
+	if delay > 0 {
+		address = toMinIO.Addr().String()
+	}
 	r.exec("juicefs", "format", "--no-agent", "--quiet", "--storage", "minio", "--bucket",
-		"http://"+minio.Address+"/"+launch.Bucket,
+		"http://"+address+"/"+launch.Bucket,
 		"--access-key", launch.MinIOUser, "--secret-key", launch.MinIOPassword, meta, "volume")
 	mounted := r.mountPeer(dir, "juicefs", "mount", "--no-agent", "--no-usage-report", "--no-syslog", "--metrics",
 		"127.0.0.1:0", "--backup-meta", "0",
 		"--writeback", "--cache-dir", r.path("peer/cache"), meta, dir)
 	return func() {
 		defer mounted()
+		defer toMinIO.Close()
 		minio.Stop()
 	}
 }
@@ -109,13 +114,13 @@ func (r *run) within(limit time.Duration, work func()) (took float64) {
 // bucketPeers names the other programs that mount buckets.
 var bucketPeers = []string{"rclone", "s3fs"}
 
-type bucketJob struct {
+type directoryJob struct {
 	name string
 	work func(dir string)
 }
 
 // compareWithPeers times some jobs on a linked disk and on each of bucketPeers, with a new mount each round.
-func (s *bucketRun) compareWithPeers(prefix func() string, jobs ...bucketJob) samplesByName {
+func (s *bucketRun) compareWithPeers(prefix func() string, jobs ...directoryJob) samplesByName {
 	through := func(mount func(prefix, dir string) (unmount func())) func(int, func(string, float64)) {
 		return func(_ int, record func(string, float64)) {
 			defer mount(prefix(), s.path("mount"))()

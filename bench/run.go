@@ -91,10 +91,14 @@ func (r *run) flush() { must(r.Flush(r.ctx, &coppicev1.FlushRequest{})) }
 
 func (r *run) unmount(dir string) { must(r.Unmount(r.ctx, &coppicev1.UnmountRequest{Dir: dir})) }
 
-func (r *run) exec(program string, args ...string) []byte {
+func (r *run) command(program string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(r.ctx, program, args...)
 	cmd.Stderr = os.Stderr
-	output, err := cmd.Output()
+	return cmd
+}
+
+func (r *run) exec(program string, args ...string) []byte {
+	output, err := r.command(program, args...).Output()
 	if err != nil {
 		check(fmt.Errorf("%s: %w", program, err))
 	}

@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"net/url"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
@@ -95,6 +96,19 @@ func New(opts Options) (_ *Client, err error) {
 		SandboxServiceClient: coppicev1.NewSandboxServiceClient(c, base, plain),
 		caller:               c,
 	}, nil
+}
+
+// Server returns the URLs of the servers that the client calls, in a canonical form, or else its DataDir.
+func (c *Client) Server() string {
+	if c.caller.opts.Server == "" {
+		return c.caller.opts.DataDir
+	}
+	var urls []string
+	for _, u := range c.caller.servers {
+		urls = append(urls, u.String())
+	}
+	slices.Sort(urls)
+	return strings.Join(urls, ",")
 }
 
 // Close closes the connections that are not in use.

@@ -140,6 +140,7 @@ func (s *site) command(script string) *exec.Cmd {
 	cmd := exec.Command("bash", "-euo", "pipefail", "-c", script)
 	cmd.Dir = s.dir
 	cmd.Env = append(os.Environ(), "PATH="+binDir+":"+os.Getenv("PATH"), "COPPICE_DATA="+s.data, s.mark(),
+		"COPPICE_HOST_CACHE="+filepath.Join(s.dir, "host-cache"),
 		"GIT_CONFIG_GLOBAL=/dev/null", "GIT_AUTHOR_NAME=test", "GIT_AUTHOR_EMAIL=test@example.invalid",
 		"GIT_COMMITTER_NAME=test", "GIT_COMMITTER_EMAIL=test@example.invalid", "GOPROXY=off", "GOFLAGS=-buildvcs=false")
 	return cmd

@@ -29,7 +29,11 @@ type Options struct {
 	Privileged bool
 	// Patience is how long calls wait while there is no server, before they fail. The default is a minute.
 	Patience time.Duration
-	Log      *slog.Logger
+	// CacheDir is the folder of the host cache, which keeps what has been read across restarts. If it is empty, that is
+	// kept only in memory. CacheSize is the most bytes in the folder; the default is a tenth of its disk, up to 10 GiB.
+	CacheDir  string
+	CacheSize int64
+	Log       *slog.Logger
 }
 
 // Mount is a mount that this process serves.
@@ -40,7 +44,7 @@ type Mount struct{ served *mountd.Mount }
 func New(ctx context.Context, c *client.Client, ref, dir string, opts Options) (*Mount, error) {
 	served, err := mountd.Serve(ctx, c, mountd.Spec{
 		Ref: ref, Dir: dir, ReadOnly: opts.ReadOnly, Exclusive: opts.Exclusive, Force: opts.Force,
-		Privileged: opts.Privileged, Patience: opts.Patience,
+		Privileged: opts.Privileged, Patience: opts.Patience, CacheDir: opts.CacheDir, CacheSize: opts.CacheSize,
 	}, cmp.Or(opts.Log, slog.New(slog.DiscardHandler)))
 	if err != nil {
 		return nil, err

@@ -36,7 +36,7 @@ I/O pauses and then continues. A checkpoint includes writes that were still in t
 			if opts.Patience <= 0 {
 				return usagef("--patience must be more than zero")
 			}
-			return a.attachWith(cmd.Context(), args[0], opts, flags.foreground)
+			return a.attachWith(cmd.Context(), args[0], opts, flags)
 		},
 	}
 	cmd.Flags().BoolVar(&opts.ReadOnly, "read-only", false, "attach read-only, which leaves the disk free for a writer")
@@ -45,6 +45,7 @@ I/O pauses and then continues. A checkpoint includes writes that were still in t
 		"serve the device from this process until it is detached")
 	cmd.Flags().Var(&flags.patience, "patience",
 		"how long a request may wait for a server or its bucket before the device fails")
+	flags.cache.addTo(cmd)
 	return a.takes(cmd, refArg)
 }
 
@@ -62,13 +63,17 @@ func (a *app) mountFS(cmd *cobra.Command, fs string, spec *coppicev1.Mount, flag
 	if cmd.Flags().Changed("patience") {
 		opts.Patience = flags.patience.Duration
 	}
-	return a.attachWith(cmd.Context(), spec.GetRef(), opts, flags.foreground)
+	return a.attachWith(cmd.Context(), spec.GetRef(), opts, flags)
 }
 
-func (a *app) attachWith(ctx context.Context, ref string, opts attach.Options, foreground bool) (err error) {
+func (a *app) attachWith(ctx context.Context, ref string, opts attach.Options, flags remoteFlags) (err error) {
+	opts.CacheSize = int64(flags.cache.size)
+	if opts.CacheDir, err = a.hostCacheDir(flags.cache); err != nil {
+		return err
+	}
 	var info attach.Info
 	var held *attach.Attachment
-	if !foreground {
+	if !flags.foreground {
 		info, err = mountd.AttachDevice(ctx, mountd.DeviceRequest{Target: a.target, Ref: ref, Options: opts})
 	} else {
 		debug.SetGCPercent(100)

@@ -84,6 +84,7 @@ With --server, the mount is on this machine. To have it back after a reboot, lis
 	cmd.Flags().StringVar(&fs, "fs", "", "mount the file system on a block disk; the only `type` is ext4")
 	cmd.Flags().BoolVar(&spec.Privileged, "privileged", false,
 		"honour setuid bits and device nodes (needs root to serve the mount)")
+	remoteOpts.cache.addTo(cmd)
 	refresh = refreshFlag(cmd, "a URL")
 	return a.takes(cmd, refOrURLArg, pathArg)
 }

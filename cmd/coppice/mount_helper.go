@@ -19,7 +19,7 @@ func isMountHelper(program string) bool { return strings.HasPrefix(filepath.Base
 
 var (
 	// valueOptions are flags of 'coppice mount' that have the same name as an option.
-	valueOptions = []string{"data", "tenant", "ca", "patience", "fs"}
+	valueOptions = []string{"data", "tenant", "ca", "patience", "fs", "host-cache", "host-cache-size"}
 	// switchOptions holds the flag for each option that has no value.
 	switchOptions = map[string]string{
 		"ro": "--read-only", "exclusive": "--exclusive", "privileged": "--privileged", "insecure": "--insecure",
@@ -59,7 +59,7 @@ func mountHelperArgs(helperArgs []string) ([]string, error) {
 			args = append(args, switchOptions[option])
 		case !*sloppy && !slices.Contains(ignoredOptions, name) && !strings.HasPrefix(strings.ToLower(name), "x-"):
 			return nil, fmt.Errorf("%q is not a mount option of Coppice; its options are server=, token-file=, ca=, "+
-				"tenant=, data=, patience=, fs=, ro, exclusive, privileged and insecure", name)
+				"tenant=, data=, patience=, fs=, host-cache=, host-cache-size=, ro, exclusive, privileged and insecure", name)
 		}
 	}
 	if len(servers) > 0 {

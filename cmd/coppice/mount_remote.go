@@ -15,13 +15,17 @@ import (
 type remoteFlags struct {
 	foreground bool
 	patience   duration
+	cache      hostCacheFlags
 }
 
 func (a *app) mountRemotely(ctx context.Context, wanted *coppicev1.Mount, flags remoteFlags) (err error) {
 	spec := mountd.Spec{
 		Ref: wanted.GetRef(), Dir: wanted.GetDir(), Tenant: a.target.Tenant, ReadOnly: wanted.GetReadOnly(),
 		Exclusive: wanted.GetExclusive(), Force: wanted.GetForce(), Privileged: wanted.GetPrivileged(),
-		Patience: flags.patience.Duration,
+		Patience: flags.patience.Duration, CacheSize: int64(flags.cache.size),
+	}
+	if spec.CacheDir, err = a.hostCacheDir(flags.cache); err != nil {
+		return err
 	}
 	if flags.foreground {
 		err = a.serveMount(untilSignal(ctx), spec)

@@ -16,22 +16,22 @@ import (
 
 // A mount's socket takes these methods, which Record documents, and NodeService's Unmount.
 const (
-	awaitServerMethod     localrpc.Method[struct{}, struct{}] = "/coppice.local.Mount/AwaitServer"
-	awaitEndMethod        localrpc.Method[struct{}, struct{}] = "/coppice.local.Mount/AwaitEnd"
-	errMethod localrpc.Method[struct{}, struct{}] = "/coppice.local.Mount/Err"
-	settleMethod          localrpc.Method[struct{}, struct{}] = "/coppice.local.Mount/Settle"
-	closeMethod           localrpc.Method[struct{}, struct{}] = "/coppice.local.Mount/Close"
+	awaitServerMethod localrpc.Method[struct{}, struct{}] = "/coppice.local.Mount/AwaitServer"
+	awaitEndMethod    localrpc.Method[struct{}, struct{}] = "/coppice.local.Mount/AwaitEnd"
+	errMethod         localrpc.Method[struct{}, struct{}] = "/coppice.local.Mount/Err"
+	settleMethod      localrpc.Method[struct{}, struct{}] = "/coppice.local.Mount/Settle"
+	closeMethod       localrpc.Method[struct{}, struct{}] = "/coppice.local.Mount/Close"
 )
 
 // serveControl answers other processes until the listener is closed, and the last of them has had its answer.
 func (m *Mount) serveControl() (answered <-chan struct{}) {
 	server := &localrpc.Server{}
 	for method, handle := range map[localrpc.Method[struct{}, struct{}]]func(context.Context) error{
-		awaitServerMethod:     m.awaitServer,
-		awaitEndMethod:        m.awaitEnd,
-		errMethod: func(context.Context) error { return m.Err() },
-		settleMethod:          func(context.Context) error { return m.settle() },
-		closeMethod:           func(context.Context) error { return m.closeForReplacement() },
+		awaitServerMethod: m.awaitServer,
+		awaitEndMethod:    m.awaitEnd,
+		errMethod:         func(context.Context) error { return m.Err() },
+		settleMethod:      func(context.Context) error { return m.settle() },
+		closeMethod:       func(context.Context) error { return m.closeForReplacement() },
 	} {
 		method.Handle(server, func(ctx context.Context, _ struct{}) (struct{}, error) {
 			err := handle(ctx)

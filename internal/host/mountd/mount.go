@@ -118,6 +118,7 @@ func (m *Mount) sessionOptions() (opts remote.Options, err error) {
 	opts = remote.Options{
 		Lease: r.Lease, ReadOnly: r.ReadOnly, Exclusive: r.Exclusive, Force: r.Force, Patience: r.Patience, Log: m.log,
 		Holder: fmt.Sprintf("the mount at %s:%s", host, r.Dir), Machine: machine.Mount(r.Dir),
+		Server: m.client.Server(), CacheDir: r.CacheDir, CacheSize: r.CacheSize,
 	}
 	if r.DataDir != "" {
 		opts.Holder, opts.Machine = "the mount at "+r.Dir, machine.Server(r.Node)

@@ -41,7 +41,7 @@ func CleanEndFile(dataDir string, lease uint64) string {
 type stoppedView struct {
 	root  vfs.Attr
 	usage vfs.Usage
-	bare bool // the root has no extended attributes
+	bare  bool // the root has no extended attributes
 }
 
 func (m *Mount) settle() error {

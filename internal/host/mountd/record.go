@@ -30,6 +30,9 @@ type Spec struct {
 	OverFiles bool
 	// Patience is how long calls wait while there is no server.
 	Patience time.Duration
+	// CacheDir and CacheSize choose the host cache.
+	CacheDir  string
+	CacheSize int64
 	// TryKeys lists the tries that the mount is part of, besides those of its process.
 	TryKeys string
 	// DataDir is set for a server's own mount, and Node too if that server is a node of a cluster.

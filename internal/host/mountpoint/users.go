@@ -19,7 +19,7 @@ func InUse(dir string) bool {
 	if _, above, _ := Locate(own); above != nil {
 		return true
 	}
-	searched := map[string]bool{}                // mount namespaces
+	searched := map[string]bool{}                 // mount namespaces
 	processes, _ := filepath.Glob("/proc/[0-9]*") // The pattern is well formed.
 	for _, process := range processes {
 		if uses(process, own) {

@@ -29,14 +29,20 @@ type Device struct {
 // OpenDevice starts a session, which is exclusive if it can write. Only that start is bound by ctx. The cache is
 // told when the disk may have another size.
 func OpenDevice(ctx context.Context, dial Dial, opts Options, cache vfs.Cache) (*Device, error) {
-	d := &Device{patience: opts.Patience, waitLog: rate.Sometimes{Interval: 10 * time.Second}}
-	opts.Patience, opts.Exclusive = math.MaxInt64, !opts.ReadOnly && opts.Ref.Checkpoint == ""
+	d, opts := newDevice(opts)
 	d.session = newSession(dial, opts, cache)
 	d.device = true
 	if err := d.start(ctx); err != nil {
 		return nil, err
 	}
 	return d, nil
+}
+
+// newDevice returns a device that has no session yet, and the options for that session.
+func newDevice(opts Options) (*Device, Options) {
+	d := &Device{patience: opts.Patience, waitLog: rate.Sometimes{Interval: 10 * time.Second}}
+	opts.Patience, opts.Exclusive = math.MaxInt64, !opts.ReadOnly && opts.Ref.Checkpoint == ""
+	return d, opts
 }
 
 // Blank reports whether the disk had never been written when the session began.

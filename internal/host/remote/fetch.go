@@ -38,7 +38,7 @@ func (s *session) learnScopes(conn *connection, reply *wire.Reply) {
 		}
 		server := sha256.Sum256([]byte(s.opts.Server))
 		scope := hostcache.Scope(sha256.Sum256(slices.Concat(server[:], name)))
-		conn.spaces[address.Epoch(epoch)] = &scopedSpace{s.opts.Cache.Space(scope, conn.cacheKey), scope}
+		conn.spaces[address.Epoch(epoch)] = &scopedSpace{s.hostCache.Space(scope, conn.cacheKey), scope}
 	}
 }
 
@@ -86,7 +86,7 @@ func (f *fetch) add(pc piece) (other <-chan struct{}) {
 	if space == nil || space.Has(pc.Data.Offset, pc.Data.Len) {
 		return nil
 	}
-	id := pieceID{f.s.opts.Cache, space.scope, pc.Data.Offset, pc.Data.Len}
+	id := pieceID{f.s.hostCache, space.scope, pc.Data.Offset, pc.Data.Len}
 	fetching.Lock()
 	defer fetching.Unlock()
 	if other := fetching.pieces[id]; other != nil {

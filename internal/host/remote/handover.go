@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"math"
 	"slices"
 	"time"
 
@@ -166,8 +165,7 @@ func Inherit(dial Dial, opts Options, cache vfs.Cache, state State) (*Session, *
 
 // InheritDevice is like Inherit, for a session that OpenDevice began.
 func InheritDevice(dial Dial, opts Options, cache vfs.Cache, state State) (*Device, *Heir) {
-	d := &Device{patience: opts.Patience}
-	opts.Patience, opts.Exclusive = math.MaxInt64, !opts.ReadOnly && opts.Ref.Checkpoint == ""
+	d, opts := newDevice(opts)
 	heir := newHeir(dial, opts, cache, state)
 	d.session = heir.session
 	d.device = true
@@ -180,6 +178,7 @@ func InheritDevice(dial Dial, opts Options, cache vfs.Cache, state State) (*Devi
 func newHeir(dial Dial, opts Options, cache vfs.Cache, state State) *Heir {
 	opts.Lease, opts.Force = state.Lease, false
 	s := newSession(dial, opts, cache)
+	s.joinHostCache()
 	s.readOnly, s.blank, s.cacheTime = state.ReadOnly, state.Blank, state.CacheTime
 	s.backlog.sequence, s.backlog.durable, s.lastFile = state.Sequence, state.Durable, state.LastFile
 	s.cache.note(state.Cached...)

@@ -46,6 +46,7 @@ func (d *delegation) changeFiles(c *change) error {
 		return errNotLocal
 	}
 	t, reply := d.disk.Begin(d.s.now()), d.newReply()
+	t.Limit = d.grant.GetSize() // A view knows of less data than the disk has, and the credit covers the difference.
 	var attr vfs.Attr
 	var err error
 	if c.file != nil && r.GetOp() != wire.Op_OP_CREATE && r.GetOp() != wire.Op_OP_SET_ATTR {

@@ -35,9 +35,6 @@ import (
 // DefaultPatience is how long calls wait for a server, unless Options say otherwise.
 const DefaultPatience = time.Minute
 
-// ownCacheBytes is the size of the cache of a session that is given none.
-const ownCacheBytes = 32 << 20
-
 // Options describe a session.
 type Options struct {
 	Ref vfs.Ref
@@ -48,8 +45,9 @@ type Options struct {
 	Lease uint64
 	// Patience is how long calls wait while there is no server. They then fail, until there is one.
 	Patience time.Duration
-	// Cache holds the data that the session reads. By default the session has a small one of its own, in memory.
-	Cache *hostcache.Cache
+	// CacheDir and CacheSize choose the host cache, as for hostcache.Share.
+	CacheDir  string
+	CacheSize int64
 	// Server names whatever the Dial authenticates, such as by its URLs. Only sessions with one name share cached data.
 	Server string
 	Log    *slog.Logger
@@ -78,9 +76,7 @@ func NewLease() uint64 {
 }
 
 func (s *session) start(ctx context.Context) error {
-	if s.opts.Cache == nil {
-		s.opts.Cache, _ = hostcache.Open(hostcache.Options{Memory: ownCacheBytes}) // With no folder, it cannot fail.
-	}
+	s.joinHostCache()
 	conn, err := s.begin(ctx)
 	if err != nil {
 		s.fail(err)
@@ -90,6 +86,17 @@ func (s *session) start(ctx context.Context) error {
 	s.tasks.Go(s.syncInBackground)
 	go s.cache.guard(s.ended) // Close does not wait for this, since it may be waiting for the kernel.
 	return nil
+}
+
+// joinHostCache gives the session a host cache until it ends. A folder that cannot be used does not stop a mount.
+func (s *session) joinHostCache() {
+	var err error
+	s.hostCache, s.leaveHostCache, err = hostcache.Share(s.opts.CacheDir, s.opts.CacheSize, s.opts.Log)
+	if err != nil {
+		s.opts.Log.Warn("what is read will be cached in memory only", "error", err)
+		s.hostCache, s.leaveHostCache, _ = hostcache.Share("", 0, nil) // With no folder, it cannot fail.
+	}
+	context.AfterFunc(s.ended, s.leaveHostCache)
 }
 
 type session struct {
@@ -106,6 +113,9 @@ type session struct {
 	tasks     sync.WaitGroup
 	leaving   atomic.Bool  // set once Close says goodbye, after which a lost connection is not logged
 	skew      atomic.Int64 // what must be added to this machine's clock, in nanoseconds
+
+	hostCache      *hostcache.Cache
+	leaveHostCache func()
 
 	// These are semaphores. Each has a slot taken for every request of its kind that awaits a reply.
 	calls, changes, lockWaits, readAheads chan struct{}
@@ -228,6 +238,7 @@ func (s *session) Close() error {
 	}
 	s.fail(cmp.Or(err, errUnmounted))
 	s.tasks.Wait()
+	s.leaveHostCache()
 	if err := context.Cause(s.ended); !errors.Is(err, vfs.ErrStale) {
 		return err
 	}

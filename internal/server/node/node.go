@@ -53,8 +53,8 @@ type Config struct {
 	Mounts []*coppicev1.Mount
 	// MountPatience is how long calls to the node's mounts wait while it is away. The default is a minute.
 	MountPatience time.Duration
-	Version string
-	Log     *slog.Logger
+	Version       string
+	Log           *slog.Logger
 	// Ready is called once the node is serving.
 	Ready func()
 }
