@@ -51,7 +51,7 @@ func baselineFiles(b builds) {
 	all := b.compare(*rounds, func(r *run, round int, record func(string, float64)) {
 		dir := r.mountNew("disk")
 		r.unpackAndCommit(archive, dir, record)
-		write, closeFile := syncedWrite(dir)
+		write, closeFile := syncedOverwrites(dir)
 		record(synced, medianOf(write)(round))
 		closeFile()
 		r.writeAndReadLarge(dir, record)

@@ -75,8 +75,8 @@ func (d *distant) settle() {
 	syncHost()
 }
 
-// syncedWrite returns a function that overwrites a block of a new file, and syncs it.
-func syncedWrite(dir string) (write func(int), closeFile func()) {
+// syncedOverwrites returns a function that overwrites a block of a new file, and syncs it.
+func syncedOverwrites(dir string) (write func(int), closeFile func()) {
 	const blocks = 256
 	file, page := must(os.Create(filepath.Join(dir, "synced"))), make([]byte, block)
 	must(file.Write(make([]byte, blocks*block)))
@@ -95,12 +95,12 @@ func distantSyncs(_ *run, d *distant) {
 	must(d.CreateDisk(d.ctx, &coppicev1.CreateDiskRequest{Name: "files"}))
 	dir, unmount := d.mountFar("files")
 	defer unmount()
-	onMount, closeFile := syncedWrite(dir)
+	onMount, closeFile := syncedOverwrites(dir)
 	defer closeFile()
 	d.createBlock("ext4", 1<<30)
 	dir, unmount = d.mountFar("ext4", "--fs", "ext4")
 	defer unmount()
-	onExt4, closeFile := syncedWrite(dir)
+	onExt4, closeFile := syncedOverwrites(dir)
 	defer closeFile()
 	far := must(client.New(d.target))
 	defer far.Close()

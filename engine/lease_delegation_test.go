@@ -11,7 +11,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/host/hostcache"
 	"github.com/coppicefs/coppice/internal/host/remote"
 	"github.com/coppicefs/coppice/vfs"
 )
@@ -70,7 +69,7 @@ func TestWhateverReadsADelegatedDiskHasEveryChangeThatReturned(t *testing.T) {
 			return h.readIn(checkpointOfA("c"), "file")
 		},
 		"a branch": func(h *host) string {
-			must(h.Branch(h.t.Context(), engine.Ref{Disk: "a"}, []string{"b"}, engine.BranchOptions{}))
+			must(h.Branch(h.t.Context(), engine.Ref{Disk: "a"}, "b"))
 			return h.readIn(diskB, "file")
 		},
 		"an export": func(h *host) string {
@@ -239,11 +238,8 @@ func TestAColdTreeTakesFewRequests(t *testing.T) {
 func TestBranchesAndReadOnlyMountsOnOneHostFetchSharedDataOnce(t *testing.T) {
 	simulate(t, func(t *testing.T, h *host) {
 		files := h.fill()
-		must(h.Branch(t.Context(), checkpointOfA("c"), []string{"b"}, engine.BranchOptions{}))
-		cache := must(hostcache.Open(hostcache.Options{}))
-		defer func() { require.NoError(t, cache.Close()) }()
+		must(h.Branch(t.Context(), checkpointOfA("c"), "b"))
 		received := func(opts remote.Options) int64 {
-			opts.Cache = cache
 			m := must(h.tryMount("", opts))
 			m.requireFiles(files)
 			return m.received.Load()
