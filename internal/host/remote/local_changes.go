@@ -29,9 +29,11 @@ func (d *delegation) change(c *change) error {
 		return errDisconnected
 	}
 	defer func() { <-d.s.calls }()
-	for _, f := range []*file{c.file, c.source} {
-		if err := d.check(f); err != nil {
-			return err
+	if c.request.GetOp() != wire.Op_OP_CREATE {
+		for _, f := range []*file{c.file, c.source} {
+			if err := d.check(f); err != nil {
+				return err
+			}
 		}
 	}
 	if d.s.device {

@@ -15,7 +15,6 @@ import (
 	"encoding/binary"
 	"fmt"
 	"io"
-	"sync"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -94,18 +93,24 @@ func (r *Reader) Payload(p []byte) error {
 
 // Writer writes frames. It is safe for concurrent use, and its first failure is final.
 type Writer struct {
-	mu    sync.Mutex
+	// busy is a lock. It is held while waiting for the network, and a test's clock would stand still for a sync.Mutex.
+	busy  chan struct{}
 	out   *bufio.Writer
 	frame []byte
 }
 
 // NewWriter returns a Writer with a buffer.
-func NewWriter(out io.Writer) *Writer { return &Writer{out: bufio.NewWriterSize(out, bufferSize)} }
+func NewWriter(out io.Writer) *Writer {
+	return &Writer{busy: make(chan struct{}, 1), out: bufio.NewWriterSize(out, bufferSize)}
+}
+
+func (w *Writer) lock()   { w.busy <- struct{}{} }
+func (w *Writer) unlock() { <-w.busy }
 
 // Send writes one frame, and returns once that and all queued frames have been sent.
 func (w *Writer) Send(m proto.Message, payload []byte) error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
+	w.lock()
+	defer w.unlock()
 	if err := w.write(m, payload); err != nil {
 		return err
 	}
@@ -114,15 +119,15 @@ func (w *Writer) Send(m proto.Message, payload []byte) error {
 
 // Queue writes one frame, which may stay in the buffer until the next Send or Flush.
 func (w *Writer) Queue(m proto.Message, payload []byte) error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
+	w.lock()
+	defer w.unlock()
 	return w.write(m, payload)
 }
 
 // Flush sends the queued frames.
 func (w *Writer) Flush() error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
+	w.lock()
+	defer w.unlock()
 	return w.out.Flush()
 }
 
