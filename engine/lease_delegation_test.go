@@ -2,6 +2,7 @@ package engine_test
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
@@ -18,7 +19,7 @@ import (
 // delegated returns a mount that has the disk to itself, and knows its root.
 func (h *host) delegated() *mount {
 	m := h.mount()
-	require.NoError(h.t, m.create("first", "").Close())
+	require.NoError(h.t, m.create("first", "x").Close())
 	require.NoError(h.t, m.Sync())
 	return m
 }
@@ -186,16 +187,65 @@ func TestForceTakesALiveClientsLastChangesWithTheDisk(t *testing.T) {
 func TestADelegatedDiskRefusesExactlyTheWriteThatDoesNotFit(t *testing.T) {
 	simulate(t, func(t *testing.T, h *host) {
 		const size, part = 2 << 20, 64 << 10
-		must(h.Resize(t.Context(), "a", size, engine.ResizeOptions{}))
+		must(h.Resize(t.Context(), "a", size+1, engine.ResizeOptions{})) // The first file has a byte.
 		m := h.delegated()
 		require.True(t, m.isDelegated())
-		f := m.create("file", "")
+		f := m.create("file", "x")
 		for offset := int64(0); offset < size; offset += part {
 			require.NoError(t, f.Write(make([]byte, part), offset, engine.WriteOptions{}))
 		}
 		require.ErrorIs(t, f.Write([]byte("x"), size, engine.WriteOptions{}), engine.ErrNoSpace)
 		require.NoError(t, f.Sync())
 		require.Len(t, h.read("file"), size)
+	})
+}
+
+func TestAnS3WriteRecallsTheDelegationAndTheMountSeesIt(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		m := h.delegated()
+		m.create("file", "unsent")
+		objects := must(h.OpenObjects(t.Context(), engine.Ref{Disk: "a"}))
+		must(objects.Put(engine.NewObject{Key: "file"}, must(objects.Stage(strings.NewReader("from S3"), 7, io.Discard))))
+		objects.Close()
+		require.Equal(t, "from S3", content(m.open("file")))
+		require.False(t, m.isDelegated())
+		time.Sleep(3 * time.Second)
+		require.True(t, m.isDelegated())
+		require.Equal(t, "from S3", content(m.open("file")))
+	})
+}
+
+func (h *host) setQuota(bytes int64) {
+	must(h.SetTenant(h.t.Context(), engine.DefaultTenant, engine.TenantOptions{Quota: &bytes}))
+}
+
+func TestAWriteThatHasReturnedIsKeptThoughTheQuotaFillsBeforeItArrives(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		m := h.delegated()
+		f := m.create("file", "unsent")
+		h.setQuota(1)
+		require.NoError(t, f.Sync())
+		require.ErrorIs(t, f.Write([]byte("more"), 6, engine.WriteOptions{}), engine.ErrQuota)
+		h.crash(0)
+		require.Equal(t, "unsent", h.readIn(engine.Ref{Disk: "a"}, "file"))
+	})
+}
+
+func TestADeviceWaitsForRoomUpToItsPatience(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		must(h.Create(t.Context(), "b", engine.CreateOptions{Kind: engine.KindBlock, Size: 1 << 20}))
+		h.setQuota(1)
+		d := h.attach(nil)
+		written := meanwhile(func() error { return d.write("late") })
+		time.Sleep(30 * time.Second)
+		h.setQuota(0)
+		require.NoError(t, errors.Join(written(), d.image.Sync()))
+		require.Equal(t, "late", h.blocks(diskB, 4))
+
+		h.setQuota(1)
+		require.NoError(t, errors.Join(d.write("on credit"), d.image.Sync()))
+		require.Error(t, d.write("never"))
+		require.Error(t, d.Err())
 	})
 }
 
