@@ -75,6 +75,7 @@ func TestAnEpochsScopeOutlastsRestartsAndTakeOvers(t *testing.T) {
 	notes.writeAndCheck(f, "restarted")
 	f.crash()
 	notes.writeAndCheck(f, "crashed")
+	f.mustFlush()
 	require.NoError(t, f.Close())
 
 	backup.start()

@@ -206,7 +206,6 @@ func TestAnS3WriteRecallsTheDelegationAndTheMountSeesIt(t *testing.T) {
 		m.create("file", "unsent")
 		objects := must(h.OpenObjects(t.Context(), engine.Ref{Disk: "a"}))
 		must(objects.Put(engine.NewObject{Key: "file"}, must(objects.Stage(strings.NewReader("from S3"), 7, io.Discard))))
-		objects.Close()
 		require.Equal(t, "from S3", content(m.open("file")))
 		require.False(t, m.isDelegated())
 		time.Sleep(3 * time.Second)
@@ -242,6 +241,7 @@ func TestADeviceWaitsForRoomUpToItsPatience(t *testing.T) {
 		require.NoError(t, errors.Join(written(), d.image.Sync()))
 		require.Equal(t, "late", h.blocks(diskB, 4))
 
+		time.Sleep(time.Second) // The device gets a delegation, with credit.
 		h.setQuota(1)
 		require.NoError(t, errors.Join(d.write("on credit"), d.image.Sync()))
 		require.Error(t, d.write("never"))

@@ -1,6 +1,7 @@
 package engine_test
 
 import (
+	"errors"
 	"context"
 	"strings"
 	"testing"
@@ -96,7 +97,7 @@ func TestTheBacklogIsBounded(t *testing.T) {
 
 func TestAnIdleMountWritesNothingAndKeepsItsLease(t *testing.T) {
 	simulate(t, func(t *testing.T, h *host) {
-		f := h.mount().create("f", "")
+		f := h.mount().create("f", "content")
 		require.NoError(t, f.TryLock(flock))
 		require.NoError(t, h.Maintain())
 		end := h.JournalEnd()
@@ -120,7 +121,7 @@ func TestAnUnlinkedFileOutlivesARestartUntilItIsClosed(t *testing.T) {
 		require.Equal(t, "still here", content(f))
 		require.NoError(t, h.Maintain())
 		require.Equal(t, "still here", content(f))
-		require.NoError(t, f.Close())
+		require.NoError(t, errors.Join(f.Close(), m.Sync()))
 		require.EqualValues(t, 1, h.disk().Inodes)
 	})
 }
@@ -131,6 +132,7 @@ func TestARollbackThatAMountMissedMakesOnlyChangedFilesStale(t *testing.T) {
 		changed, same := m.create("changed", "old"), m.create("same", "old")
 		saved := must(h.Checkpoint(t.Context(), "a", engine.CheckpointOptions{}))
 		require.NoError(t, changed.Write([]byte("new"), 0, engine.WriteOptions{}))
+		require.NoError(t, changed.Sync())
 		m.apart.Store(true)
 		must(h.Rollback(t.Context(), saved.Ref, engine.RollbackOptions{}))
 		require.NoError(t, h.Maintain())
