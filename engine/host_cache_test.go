@@ -80,6 +80,7 @@ func TestAnEpochsScopeOutlastsRestartsAndTakeOvers(t *testing.T) {
 
 	backup.start()
 	notes.writeAndCheck(backup, "restored")
+	backup.mustFlush()
 	require.NoError(t, backup.Close())
 	heir := f.beside(takeOver)
 	notes.writeAndCheck(heir, "taken over")
