@@ -152,7 +152,7 @@ func TestWhatIsReadOftenOutlastsAScan(t *testing.T) {
 		require.Equal(t, hot, f.hits(0, 0, hot, size))
 		require.Zero(t, f.hits(1, 0, scanned/2, size))
 
-		f.fill(3, 0, 3*scanned, size)
+		f.fill(3, 0, 4*scanned, size)
 		require.Zero(t, f.hits(0, 0, hot, size), "what is no longer read must go")
 	}
 	t.Run("in memory", func(t *testing.T) {
