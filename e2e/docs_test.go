@@ -42,8 +42,8 @@ func TestTheDocsNameOnlyTestsPagesAndHeadingsThatExist(t *testing.T) {
 			}
 			_, err := os.Stat(target)
 			heading := regexp.MustCompile(`(?mi)^#+ ` + strings.ReplaceAll(link[2], "-", "[ ,-]+") + "$")
-			assert.True(t, err == nil && (link[2] == "" || heading.MatchString(files[target])), "%s links to %s#%s",
-				page, link[1], link[2])
+			hasHeading := heading.MatchString(strings.ReplaceAll(files[target], "'", "")) // Anchors drop apostrophes.
+			assert.True(t, err == nil && (link[2] == "" || hasHeading), "%s links to %s#%s", page, link[1], link[2])
 		}
 	}
 }
