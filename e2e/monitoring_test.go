@@ -315,7 +315,7 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) {
 		{"coppice doctor --bucket file://$PWD/damaged", "bucket", doctor.Failed, "HEAD is damaged"},
 		{"coppice doctor --key-file key" + store, "bucket", doctor.OK, "--take-over"},
 		{"coppice doctor --data owner --key-file key" + store, "bucket", doctor.OK, "this data directory's store"},
-		{"coppice doctor --data owner" + store, "bucket", doctor.Failed, "it is encrypted"},
+		{"coppice doctor --data owner" + store, "bucket", doctor.Failed, "is encrypted"},
 		{"coppice doctor --data owner", "bucket", doctor.Warning, "/store, which was not tried"},
 		{
 			"coppice doctor --data owner --bucket file://$PWD/bucket",
