@@ -79,7 +79,7 @@ func TestAnACLOrAFlagFromOneMountBindsAnother(t *testing.T) {
 func TestFlagsWorkAsOnExt4(t *testing.T) {
 	need(t, "chattr", "fallocate")
 	onEachMount(t, func(t *testing.T, s *site, _ func(string)) {
-		output := s.requireAsOnExt4(`flags() { lsattr -d "$@" | tr -d e-; }
+		output := s.requireAsOnExt4(`flags() { lsattr -d "$@" | sed -E ':again; s/^([^ ]*)[e-]/\1/; t again'; }
 			for flag in i a; do
 				mkdir $flag; cd $flag; mkdir dir; echo text | tee file other dir/inner; chattr +$flag file dir
 				flags file dir other

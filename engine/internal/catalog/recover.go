@@ -106,7 +106,7 @@ func (c *Catalog) resumeSessions(found *store.Recovered, salvaged bool) {
 	}
 	operator := c.Operator()
 	for _, e := range c.entries {
-		e.Leases.AwaitClients(operator)
+		e.Leases.AwaitClients(operator, mayHaveLost)
 	}
 }
 

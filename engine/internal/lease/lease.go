@@ -71,7 +71,10 @@ func (l *lease) record(change *record.LeaseChange) error {
 
 // AwaitClients is part of a start. It gives each lease a whole vfs.LeaseTime in which its client may come back. Until
 // then a session of the operator's stands in for the client. It needs the exclusive barrier.
-func (t *Table) AwaitClients(operator *auth.Caller) {
+//
+// If the start may have lost synced changes, as a restore does, the disk's report says already that its clients have
+// crashed. Nobody then waits for their delegations.
+func (t *Table) AwaitClients(operator *auth.Caller, mayHaveLost bool) {
 	if t.manager.ReadOnly { // The leases are those of the store's owner.
 		t.Load(nil)
 	}
@@ -84,7 +87,7 @@ func (t *Table) AwaitClients(operator *auth.Caller) {
 		l.start()
 		l.connect(operator)
 		l.restoreLocks()
-		if l.stored.GetTerms().GetDelegated() && t.recalls.begin(l) {
+		if l.stored.GetTerms().GetDelegated() && !mayHaveLost && t.recalls.begin(l) {
 			l.overdraft.Store(maxCredit)
 		}
 		if !l.session.ReadOnly() {

@@ -30,9 +30,8 @@ func (f *File) hasOtherWriter() bool {
 	if !f.writable {
 		return false
 	}
-	for away := range v.reconnecting {
-		w := v.findWriter(away.writerID)
-		if away != f.session && (w.GetMoreOpen() || slices.Contains(w.GetOpen(), uint64(f.ino))) {
+	for away := range v.reconnecting { // A crash may have lost the record of which files it has open.
+		if away != f.session && !away.readOnly {
 			return true
 		}
 	}

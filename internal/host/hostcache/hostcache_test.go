@@ -150,9 +150,9 @@ func TestWhatIsReadOftenOutlastsAScan(t *testing.T) {
 			require.Equal(t, 4, f.hits(1, 4*i, 4, size/4))
 		}
 		require.Equal(t, hot, f.hits(0, 0, hot, size))
-		require.Zero(t, f.hits(1, 0, scanned/2, size))
+		require.Less(t, f.hits(1, 0, scanned/2, size), 4, "only those that share a hot segment may stay")
 
-		f.fill(3, 0, 4*scanned, size)
+		f.fill(3, 0, 3*scanned, size)
 		require.Zero(t, f.hits(0, 0, hot, size), "what is no longer read must go")
 	}
 	t.Run("in memory", func(t *testing.T) {

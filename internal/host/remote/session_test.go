@@ -170,10 +170,10 @@ func TestADeviceFailsForGoodAtAFailedWriteAndGivesUpItsLease(t *testing.T) {
 		image, err := device.Open(fileIno, true)
 		require.NoError(t, err)
 		server.tamperOnce(wire.Op_OP_WRITE, func(reply *wire.Reply) bool {
-			reply.Step, reply.Error = nil, wire.NewError(vfs.ErrDamaged)
+			reply.Step, reply.Error = nil, wire.NewError(vfs.ErrTooLarge)
 			return true
 		})
-		require.ErrorIs(t, write(image, "refused"), vfs.ErrDamaged)
+		require.ErrorIs(t, write(image, "refused"), vfs.ErrTooLarge)
 		require.Error(t, image.Sync(), "a flush succeeded over a lost write")
 		require.True(t, slices.Contains(server.requests(), wire.Op_OP_ABANDON))
 	})

@@ -9,7 +9,6 @@ import (
 	"connectrpc.com/connect"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/protocol/rpc"
 )
@@ -124,8 +123,8 @@ func (s ownService) requireAdmin(ctx context.Context) (tenant string, err error)
 
 func (s ownService) Mount(ctx context.Context, r *coppicev1.MountRequest) (_ *coppicev1.MountResponse, err error) {
 	wanted, response := cmp.Or(r.GetMount(), &coppicev1.Mount{}), &coppicev1.MountResponse{}
-	if call, ok := connect.CallInfoForHandlerContext(ctx); ok { // The node passes these keys on to the leader.
-		ctx = client.WithinTries(ctx, call.RequestHeader().Get(coppicev1.TryHeader))
+	if call, ok := connect.CallInfoForHandlerContext(ctx); ok { // The mount passes these keys on to the leader.
+		ctx = engine.WithinTries(ctx, call.RequestHeader().Get(coppicev1.TryHeader))
 	}
 	wanted.Tenant, err = s.requireAdmin(ctx)
 	if err == nil {
