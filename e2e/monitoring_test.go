@@ -17,6 +17,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/internal/cli/doctor"
@@ -104,9 +105,9 @@ func TestMetricsFollowSyncsTheCacheAndAnOutageOfTheBucket(t *testing.T) {
 	s.sh("rm -r data")
 	s.flags = append(s.flags, "--take-over")
 	s.start()
-	s.sh("cat work/file > /dev/null")
+	s.sh("coppice export work first")
 	cold := s.scrape("data")
-	s.sh("dd if=work/file of=/dev/null bs=1M iflag=direct")
+	s.sh("coppice export work exported")
 	warm := s.scrape("data")
 	require.Positive(t, cold["coppice_cache_misses_total"])
 	require.Equal(t, cold["coppice_cache_misses_total"], warm["coppice_cache_misses_total"])
@@ -326,7 +327,7 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) {
 		{"coppice doctor --data owner" + store, "bucket", doctor.Failed, "is encrypted"},
 		{"coppice doctor --data owner", "bucket", doctor.Warning, "/store, which was not tried"},
 		{
-			"coppice doctor --data owner --bucket file://$PWD/bucket",
+			"coppice doctor --data owner --key-file key --bucket file://$PWD/bucket",
 			"bucket", doctor.Failed, "holds no store, and this data directory's is in",
 		},
 		{"coppice doctor --data other --key-file key" + store, "bucket", doctor.Failed, "another store"},
@@ -360,8 +361,8 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) {
 		{within("mount -t tmpfs -o size=1m none small") + " --data small", "data", doctor.Failed, "1.0 MiB free"},
 	} {
 		f := examine(c.command)[c.check]
-		require.Equal(t, c.state, f.State, "%s: %+v", c.command, f)
-		require.Contains(t, f.Detail+f.Fix, c.says)
+		assert.Equal(t, c.state, f.State, "%s: %+v", c.command, f)
+		assert.Contains(t, f.Detail+f.Fix, c.says, c.command)
 	}
 	require.Equal(t, before, s.sh(everything))
 	s.fails("coppice serve --data gone", "put that folder back")

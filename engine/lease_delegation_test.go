@@ -324,3 +324,16 @@ func TestADeviceWritesBehindAndReadsItsOwnWritesOverCachedData(t *testing.T) {
 		require.Equal(t, "new old", read())
 	})
 }
+
+func TestAnAdministratorsFlushDrainsEveryTenantsClients(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		must(h.CreateTenant(t.Context(), "acme", engine.TenantOptions{}))
+		acme := must(h.In("acme"))
+		must(acme.Create(t.Context(), "a", engine.CreateOptions{}))
+		_, token, err := acme.CreateToken(t.Context(), engine.TokenOptions{})
+		require.NoError(t, err)
+		must(h.tryMount(token, remote.Options{})).create("file", "unsent")
+		require.NoError(t, h.WriteBack(t.Context(), ""))
+		require.EqualValues(t, 2, must(acme.Disk(t.Context(), "a")).Inodes)
+	})
+}

@@ -20,5 +20,11 @@ var Kernel = sync.OnceValue(func() string {
 // Server returns the name of a server's own mounts. The node is empty outside a cluster.
 func Server(node string) string { return Kernel() + "/server " + strconv.Quote(node) }
 
+// IsServer reports whether a name is one that Server has returned, on any machine.
+func IsServer(name string) bool {
+	_, mounts, _ := strings.Cut(name, "/")
+	return strings.HasPrefix(mounts, "server ")
+}
+
 // Mount returns the name of a mount that was made over the network.
 func Mount(dir string) string { return Kernel() + "/mount " + strconv.Quote(dir) }

@@ -179,7 +179,7 @@ func (e *Entry) GatherWrites(ctx context.Context) (resume func(), err error) {
 const maxPausesAtOnce = 16
 
 // DrainClients gathers the writes that a disk's attachment or delegation holds back. With no name, it does so for each
-// disk that the caller may see.
+// disk that the caller may see. An administrator's flush covers other tenants too, so their delegations are drained.
 func (c *Catalog) DrainClients(ctx context.Context, caller *auth.Caller, name string) error {
 	var inUse []*Entry
 	c.RLock()
@@ -188,9 +188,16 @@ func (c *Catalog) DrainClients(ctx context.Context, caller *auth.Caller, name st
 			inUse = append(inUse, disk)
 		}
 	}
+	var ofOthers []*Entry
+	if name == "" && caller.Admin() {
+		ofOthers = c.Select(func(e *Entry) bool { return e.Tenant() != caller.Tenant() && len(e.Sessions()) > 0 })
+	}
 	c.RUnlock()
 	var pauses errgroup.Group
 	pauses.SetLimit(maxPausesAtOnce)
+	for _, disk := range ofOthers {
+		pauses.Go(func() error { return disk.Leases.Drain(ctx) })
+	}
 	for _, disk := range inUse {
 		pauses.Go(func() error {
 			resume, err := disk.Leases.Gather(ctx)

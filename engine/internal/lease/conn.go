@@ -35,7 +35,11 @@ func (c *Conn) Renew() error {
 		return err
 	}
 	c.lease.hear()
-	return c.lease.table.manager.Store.Confirm()
+	t := c.lease.table
+	if t.manager.Store.WriteRefusal() != nil { // The client must stop answering writes that cannot be made.
+		t.recalls.demandReturn()
+	}
+	return t.manager.Store.Confirm()
 }
 
 // Settle makes the session's writes durable, and waits for no cache.

@@ -124,7 +124,8 @@ func (c *Conn) Return() error {
 		return err
 	}
 	c.Session.SetDelegated(false)
-	if err := l.setDelegated(false); err != nil {
+	// A store that takes no writes must still serve reads. Its next start then only waits for the client needlessly.
+	if err := l.setDelegated(false); err != nil && l.table.manager.Store.WriteRefusal() == nil {
 		return err
 	}
 	l.overdraft.Store(0)

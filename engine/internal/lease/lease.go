@@ -10,6 +10,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/volume"
 	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/internal/machine"
 	"github.com/coppicefs/coppice/vfs"
 )
 
@@ -73,7 +74,7 @@ func (l *lease) record(change *record.LeaseChange) error {
 // then a session of the operator's stands in for the client. It needs the exclusive barrier.
 //
 // If the start may have lost synced changes, as a restore does, the disk's report says already that its clients have
-// crashed. Nobody then waits for their delegations.
+// crashed. Nobody then waits for their delegations, or at all for the mounts that the last server made for itself.
 func (t *Table) AwaitClients(operator *auth.Caller, mayHaveLost bool) {
 	if t.manager.ReadOnly { // The leases are those of the store's owner.
 		t.Load(nil)
@@ -82,6 +83,11 @@ func (t *Table) AwaitClients(operator *auth.Caller, mayHaveLost bool) {
 	for _, l := range t.byID {
 		if !l.held() {
 			continue
+		}
+		if mayHaveLost && machine.IsServer(l.stored.GetTerms().GetMachine()) {
+			if _, err := t.change(&record.LeaseChange{Removes: []uint64{l.id}}); err == nil {
+				continue
+			}
 		}
 		l.awaited = true
 		l.start()

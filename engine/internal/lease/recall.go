@@ -119,6 +119,16 @@ func (r *recalls) end(l *lease, lost error) {
 	}
 }
 
+// demandReturn asks for any delegation back, and does not wait.
+func (r *recalls) demandReturn() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.current != nil {
+		r.current.recalled = true
+		r.wake()
+	}
+}
+
 // AwaitDemand returns once others want something of the client that this connection has not yet been told. Calls must
 // not overlap.
 func (c *Conn) AwaitDemand(ctx context.Context) (demand Demand, err error) {
@@ -251,7 +261,11 @@ var errDrainTimeout = errors.New("the client took too long")
 // awaitClient is recalls.await, for no longer than drainTimeout or the store's life.
 func (t *Table) awaitClient(ctx context.Context, d *delegation, done func() bool) error {
 	life := t.manager.Store.Lifetime()
-	ctx, cancel := context.WithTimeoutCause(ctx, drainTimeout, errDrainTimeout)
+	timeout, cause := drainTimeout, errDrainTimeout
+	if refusal := t.manager.Store.WriteRefusal(); refusal != nil { // A client that has changes cannot send them.
+		timeout, cause = forceTimeout, refusal
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, cause)
 	defer cancel()
 	stop := context.AfterFunc(life, cancel)
 	defer stop()

@@ -31,6 +31,19 @@ type final struct{ error }
 
 func (f final) Unwrap() error { return f.error }
 
+// refusal marks an error with which a server has answered, and that may pass, as when its host's disk has failed.
+type refusal struct{ error }
+
+func (r refusal) Unwrap() error { return r.error }
+
+// asRefusal is asFinal for the error of a request.
+func asRefusal(err error) error {
+	if err == nil || errors.Is(err, errDisconnected) {
+		return err
+	}
+	return asFinal(refusal{err})
+}
+
 // asFinal marks the errors by which a server that has the disk refuses the session.
 func asFinal(err error) error {
 	kinds := []error{vfs.ErrStale, vfs.ErrNotFound, vfs.ErrBusy, vfs.ErrDenied, vfs.ErrBadToken, vfs.ErrInvalid}
@@ -99,16 +112,19 @@ func (s *session) reconnect() *connection {
 			s.report(slog.LevelInfo, "I/O has resumed", "after", time.Since(lost).Round(time.Millisecond))
 			return conn
 		}
-		if _, refused := errors.AsType[final](err); refused {
+		if _, isFinal := errors.AsType[final](err); isFinal {
 			s.fail(err)
 			s.report(slog.LevelError, "I/O fails from now on; start again with a new mount or attachment",
 				"cause", context.Cause(s.ended))
 		}
+		notTaken := errors.New("the server has not taken the session back: " + err.Error()) // Programs get EIO.
+		_, refused := errors.AsType[refusal](err)
 		s.mu.Lock()
 		noRoom = nil
 		if errors.Is(err, vfs.ErrTooLarge) || lacksRoom(err) {
-			// The error is not wrapped, so that programs get EIO.
-			noRoom = errors.New("the server has not taken the session back: " + err.Error())
+			noRoom = notTaken
+		} else if refused { // Only the server's operator can help, so calls do not wait.
+			s.setConnection(nil, notTaken)
 		}
 		s.mu.Unlock()
 		if err := delays.Wait(s.ended); err != nil {
@@ -154,7 +170,7 @@ func (s *session) hello(conn *connection, resume bool) error {
 	}})
 	welcome := reply.GetWelcome()
 	if welcome == nil {
-		return asFinal(cmp.Or(err, errors.New("the server's greeting lacks the session's state")))
+		return asRefusal(cmp.Or(err, errors.New("the server's greeting lacks the session's state")))
 	}
 	conn.rules, conn.cacheKey = welcome.GetRules(), welcome.GetCacheKey()
 	if !resume {
@@ -243,7 +259,7 @@ func (s *session) replay(conn *connection) error {
 				return err
 			}
 			if err != nil {
-				return asFinal(fmt.Errorf("a change that the server lost cannot be made again: %w", err))
+				return asRefusal(fmt.Errorf("a change that the server lost cannot be made again: %w", err))
 			}
 			if c.reply.GetAttr().GetIno() != batch[i].ino || c.reply.GetCount() != batch[i].count {
 				return final{errors.New("a change that the server lost had a different outcome when it was made again")}
