@@ -216,7 +216,7 @@ func TestMountsOfAKilledDaemonFailLoudlyAndCanBeMadeAgain(t *testing.T) {
 func TestADaemonThatIsKilledWhileCallsWaitForTheServerFailsThem(t *testing.T) {
 	t.Parallel()
 	s := serving(t, "--mount-patience", "1h")
-	s.sh("mkdir work/dir; touch work/dir/known; ls -l work/dir")
+	s.sh("mkdir work/dir; touch work/dir/known; sync work; ls -l work/dir")
 	s.Kill()
 	// This holds the directory's lock in the kernel, for which the daemon's invalidation of its names then waits.
 	fail := s.blocked("! mkdir work/dir/new")

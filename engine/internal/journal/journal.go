@@ -178,6 +178,13 @@ func (j *Journal) RefuseOps(reason error) {
 	j.refusal = reason
 }
 
+// OpsErr returns why an op would now be refused, whatever its size, or nil.
+func (j *Journal) OpsErr() error {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return cmp.Or(j.failure, j.refusal)
+}
+
 // Stop makes what was appended durable, then fails every later append and sync with the reason.
 func (j *Journal) Stop(reason error) {
 	j.mu.Lock()

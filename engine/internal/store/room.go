@@ -6,7 +6,7 @@ import (
 )
 
 // WriteRefusal returns why the store takes no writes at all, or nil if it takes any.
-func (s *Store) WriteRefusal() error { return cmp.Or(s.requireWritable(), s.journal.Err()) }
+func (s *Store) WriteRefusal() error { return cmp.Or(s.requireWritable(), s.journal.OpsErr()) }
 
 // Room returns about how many bytes the tenant can write before the journal, its share of that or the host's disk
 // refuses any. It frees nothing, so more may fit.

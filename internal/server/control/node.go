@@ -48,8 +48,9 @@ func (s nodeService) Unmount(ctx context.Context, r *coppicev1.UnmountRequest) (
 func (s nodeService) Flush(ctx context.Context, r *coppicev1.FlushRequest) (*coppicev1.FlushResponse, error) {
 	began := timestamppb.Now()
 	err := caller(ctx).WriteBack(ctx, r.GetDisk())
-	// If a linked bucket failed, flush all the same, so that the changes are at least safe in the store's bucket.
-	if err == nil || errors.Is(err, engine.ErrBucket) || errors.Is(err, engine.ErrBusy) {
+	// If a linked bucket or a client failed, flush all the same, so that what the store has is safe in its bucket.
+	isPartial := errors.Is(err, engine.ErrBucket) || errors.Is(err, engine.ErrBusy) || errors.Is(err, engine.ErrNotDrained)
+	if err == nil || isPartial {
 		err = errors.Join(err, caller(ctx).Flush(ctx))
 	}
 	return &coppicev1.FlushResponse{Flushed: began}, err
