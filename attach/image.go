@@ -14,7 +14,8 @@ import (
 )
 
 // Image is an attachment with no device, for a process that reads and writes a block disk itself. It needs no root, and
-// outlasts the server as a device does. It is safe for concurrent use.
+// outlasts the server as a device does, but fails at once if the quota or the journal is full. It is safe for concurrent
+// use.
 type Image struct {
 	session *remote.Device
 	file    vfs.File
@@ -32,6 +33,8 @@ func OpenImage(ctx context.Context, c *client.Client, ref string) (*Image, error
 		Holder:   fmt.Sprintf("process %d on %s", os.Getpid(), host),
 		Patience: DefaultPatience,
 		Server:   c.Server(),
+
+		FailWhenFull: true,
 	}
 	m := &Image{}
 	if m.session, err = remote.OpenDevice(ctx, c.DialMount, opts, noCache{}); err != nil {

@@ -141,7 +141,7 @@ func (d *Device) awaitRoom(call func() error) error {
 	delays := backoff.Backoff{First: firstDelay, Max: time.Second}
 	for {
 		err := call()
-		if !lacksRoom(err) {
+		if !lacksRoom(err) || d.opts.FailWhenFull {
 			return err
 		}
 		d.waitLog.Do(func() { d.opts.Log.Warn("the device is waiting for room", "cause", err) })

@@ -45,6 +45,8 @@ type Options struct {
 	Lease uint64
 	// Patience is how long calls wait while there is no server. They then fail, until there is one.
 	Patience time.Duration
+	// FailWhenFull has a device fail at once at a change for which there is no room, and not wait for some.
+	FailWhenFull bool
 	// CacheDir and CacheSize choose the host cache, as for hostcache.Share.
 	CacheDir  string
 	CacheSize int64
