@@ -170,8 +170,8 @@ func TestNoDetachSucceedsOverALostWrite(t *testing.T) {
 
 	t.Log("a write-back that the quota refused, whoever heard of that first")
 	s.sh(`coppice tenant create small --quota 8MiB; export COPPICE_TENANT=small
-		coppice create b --block 64M; coppice mount b m --fs ext4; cp sample m || true; coppice checkpoint b || true
-		coppice flush || true`)
+		coppice create b --block 64M; coppice mount b m --fs ext4 --patience 3s; cp sample m || true
+		coppice checkpoint b || true; coppice flush || true`)
 	s.fails("coppice unmount m", "quota")
 }
 

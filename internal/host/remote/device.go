@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -24,6 +25,7 @@ type Device struct {
 	*session
 	patience time.Duration
 	waitLog  rate.Sometimes
+	noRoom   atomic.Pointer[error] // the refusal that a change is waiting out, if any
 }
 
 // OpenDevice starts a session, which is exclusive if it can write. Only that start is bound by ctx. The cache is
@@ -119,7 +121,11 @@ func (d *Device) ServePauses(pause func() (resume func(), err error)) {
 // bounded makes a call, and fails the device if the call takes too long.
 func (d *Device) bounded(call func() error) error {
 	timeout := time.AfterFunc(d.patience, func() {
-		d.Fail(fmt.Errorf("a request has had no answer for %v", d.patience))
+		if refusal := d.noRoom.Load(); refusal != nil {
+			d.Fail(fmt.Errorf("a write has waited %v for room: %w", d.patience, *refusal))
+		} else {
+			d.Fail(fmt.Errorf("a request has had no answer for %v", d.patience))
+		}
 	})
 	defer timeout.Stop()
 	return call()
@@ -138,17 +144,19 @@ func lacksRoom(err error) bool { return errors.Is(err, vfs.ErrNoSpace) || errors
 
 // awaitRoom repeats a call for as long as the server has no room for it, or until the device fails.
 func (d *Device) awaitRoom(call func() error) error {
-	delays := backoff.Backoff{First: firstDelay, Max: time.Second}
-	for {
-		err := call()
-		if !lacksRoom(err) || d.opts.FailWhenFull {
-			return err
-		}
+	err := call()
+	if !lacksRoom(err) || d.opts.FailWhenFull {
+		return err
+	}
+	d.noRoom.Store(new(err))
+	defer d.noRoom.Store(nil)
+	for delays := (backoff.Backoff{First: firstDelay, Max: time.Second}); lacksRoom(err); err = call() {
 		d.waitLog.Do(func() { d.opts.Log.Warn("the device is waiting for room", "cause", err) })
 		if delays.Wait(d.ended) != nil {
-			return err
+			break
 		}
 	}
+	return err
 }
 
 // Close makes the writes durable and ends the session.
