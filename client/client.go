@@ -98,10 +98,10 @@ func New(opts Options) (_ *Client, err error) {
 	}, nil
 }
 
-// Server returns the URLs of the servers that the client calls, in a canonical form, or else its DataDir.
+// Server returns the URLs of the servers that the client calls, in a canonical form. It is empty for a DataDir.
 func (c *Client) Server() string {
 	if c.caller.opts.Server == "" {
-		return c.caller.opts.DataDir
+		return ""
 	}
 	var urls []string
 	for _, u := range c.caller.servers {

@@ -97,6 +97,7 @@ func (h *delegatedHistory) persist(call func(*engine.Engine) error) {
 func (h *delegatedHistory) mount() {
 	h.client = &simulatedClient{h: h}
 	opts := remote.Options{Ref: vfs.Ref{Disk: "a"}, Patience: time.Minute, Log: h.cluster.Log("the client")}
+	opts.Server = []string{"", "far"}[h.rng.IntN(2)]
 	h.persist(func(*engine.Engine) (err error) {
 		h.client.FileSystem, err = remote.Opener(h.t.Context(), h.client.dial, opts)(h.client)
 		return err

@@ -33,9 +33,8 @@ func (h *host) attach(prepare func(*device)) *device {
 		must(h.Create(h.t.Context(), "b", engine.CreateOptions{Kind: engine.KindBlock, Size: 1 << 20}))
 	}
 	d := &device{mount: &mount{h: h, dropped: map[engine.Notice]bool{}}}
-	d.Device = must(
-		remote.OpenDevice(h.t.Context(), d.dial, remote.Options{Ref: diskB, Patience: time.Minute}, d.mount),
-	)
+	opts := remote.Options{Ref: diskB, Patience: time.Minute, Server: "far"}
+	d.Device = must(remote.OpenDevice(h.t.Context(), d.dial, opts, d.mount))
 	d.FileSystem, h.mounts = d.Device, append(h.mounts, d.mount)
 	d.image = must(d.Open(must(d.Device.Lookup(engine.Root, engine.ImageName)).Ino, true))
 	if prepare != nil {

@@ -101,6 +101,7 @@ type mount struct {
 func (h *host) tryMount(token string, opts remote.Options) (m *mount, err error) {
 	m = &mount{h: h, token: token, dropped: map[engine.Notice]bool{}}
 	opts.Ref = cmp.Or(opts.Ref, engine.Ref{Disk: "a"})
+	opts.Server = cmp.Or(opts.Server, "far")
 	if m.FileSystem, err = remote.Opener(h.t.Context(), m.dial, opts)(m); err == nil {
 		h.mounts = append(h.mounts, m)
 	}

@@ -95,9 +95,13 @@ func (a *app) printDaemon(ctx context.Context) error {
 	})
 }
 
+// heapBallast keeps a daemon with a small heap from collecting it constantly. It is never touched, so it takes no memory.
+var heapBallast []byte //nolint:unused // Only the collector looks at it.
+
 // newDaemon also prepares this process to be the daemon.
 func (a *app) newDaemon() *mountd.Daemon {
 	debug.SetGCPercent(50) // Nearly all of its memory is buffers, which are quick to collect.
+	heapBallast = make([]byte, 128<<20)
 	kernel.MarkAsFlusher()
 	log := a.logger(slog.LevelInfo)
 	return &mountd.Daemon{

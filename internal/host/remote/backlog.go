@@ -181,13 +181,11 @@ func (s *session) send(conn *connection, c *change) bool {
 func (s *session) noteReply(c *change, reply *wire.Reply) {
 	var kept pastChange
 	if reply.GetStep() != nil {
-		kept = pastChange{
-			proto.CloneOf(c.request),
-			bufpool.Get(len(c.payload)),
-			reply.GetAttr().GetIno(),
-			reply.GetCount(),
+		kept = pastChange{c.request, bufpool.Get(len(c.payload)), reply.GetAttr().GetIno(), reply.GetCount()}
+		if c.request.GetStep() != reply.GetStep() { // Only a streamed request is ready to be replayed.
+			kept.request = proto.CloneOf(c.request)
+			kept.request.Step = reply.GetStep()
 		}
-		kept.request.Step = reply.GetStep()
 		copy(kept.payload, c.payload)
 	}
 	s.mu.Lock()

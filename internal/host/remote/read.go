@@ -57,10 +57,17 @@ func (s *session) readByAddress(conn *connection, d *delegation, c *call) error 
 	if d == nil && (!s.readOnly || conn.rules == 0) || filesys.CheckSpan(offset, n+cellSize) != nil {
 		return errNotLocal
 	}
+	isNear := s.opts.Server == ""
+	if isNear && (d == nil || s.device || offset+n > view.SmallFile) {
+		return errNotLocal
+	}
 	r := reader{s, conn, d, c.file}
 	at, era, err := r.locate(offset, offset+n)
 	if err != nil {
 		return err
+	}
+	if isNear && at.size > view.SmallFile {
+		return errNotLocal
 	}
 	r.readAhead(offset, n, at.size)
 	p := c.into[:max(0, min(n, at.size-offset))]

@@ -51,6 +51,7 @@ type Options struct {
 	CacheDir  string
 	CacheSize int64
 	// Server names whatever the Dial authenticates, such as by its URLs. Only sessions with one name share cached data.
+	// It is empty for a server on this machine, from which only small files are worth caching.
 	Server string
 	Log    *slog.Logger
 }

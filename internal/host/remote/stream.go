@@ -8,7 +8,7 @@ import (
 )
 
 // flushDelay is how long a streamed request waits for others to share its packet. Any other request sends it at once.
-const flushDelay = 2 * time.Millisecond
+const flushDelay = 10 * time.Millisecond
 
 // stream sends the requests that the client has answered itself, and keeps them within the server's window and credit.
 type stream struct {

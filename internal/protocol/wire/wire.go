@@ -45,7 +45,7 @@ const Pulse = 300 * time.Millisecond
 
 const (
 	headerSize = 8
-	bufferSize = 32 << 10 // A larger payload bypasses the buffer.
+	bufferSize = 32 << 10 // A Reader reads a larger payload with no buffer.
 )
 
 // IsChange reports whether the op changes the disk, so that its request carries a Step.
@@ -91,55 +91,3 @@ func (r *Reader) Payload(p []byte) error {
 	return err
 }
 
-// Writer writes frames. It is safe for concurrent use, and its first failure is final.
-type Writer struct {
-	// busy is a lock. It is held while waiting for the network, and a test's clock would stand still for a sync.Mutex.
-	busy  chan struct{}
-	out   *bufio.Writer
-	frame []byte
-}
-
-// NewWriter returns a Writer with a buffer.
-func NewWriter(out io.Writer) *Writer {
-	return &Writer{busy: make(chan struct{}, 1), out: bufio.NewWriterSize(out, bufferSize)}
-}
-
-func (w *Writer) lock()   { w.busy <- struct{}{} }
-func (w *Writer) unlock() { <-w.busy }
-
-// Send writes one frame, and returns once that and all queued frames have been sent.
-func (w *Writer) Send(m proto.Message, payload []byte) error {
-	w.lock()
-	defer w.unlock()
-	if err := w.write(m, payload); err != nil {
-		return err
-	}
-	return w.out.Flush()
-}
-
-// Queue writes one frame, which may stay in the buffer until the next Send or Flush.
-func (w *Writer) Queue(m proto.Message, payload []byte) error {
-	w.lock()
-	defer w.unlock()
-	return w.write(m, payload)
-}
-
-// Flush sends the queued frames.
-func (w *Writer) Flush() error {
-	w.lock()
-	defer w.unlock()
-	return w.out.Flush()
-}
-
-func (w *Writer) write(m proto.Message, payload []byte) (err error) {
-	w.frame = append(w.frame[:0], make([]byte, headerSize)...)
-	w.frame, err = proto.MarshalOptions{}.MarshalAppend(w.frame, m)
-	if err != nil {
-		return err
-	}
-	binary.BigEndian.PutUint32(w.frame, uint32(len(w.frame)-headerSize))
-	binary.BigEndian.PutUint32(w.frame[4:], uint32(len(payload)))
-	_, _ = w.out.Write(w.frame) // The next write reports its error.
-	_, err = w.out.Write(payload)
-	return err
-}

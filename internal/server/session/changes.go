@@ -13,24 +13,40 @@ import (
 // since the later changes would meet a state that they were not made for.
 func (c *connection) makeChanges() {
 	var broken error
-	for r := range c.changes {
-		if r.GetStreamed() {
-			c.runStreamed(r)
+	var reportDue <-chan time.Time
+	for {
+		select {
+		case r, ok := <-c.changes:
+			if !ok {
+				return
+			}
+			if r.GetStreamed() {
+				c.runStreamed(r)
+			} else if err := c.answerChange(r, broken); r.GetStep().GetReplay() {
+				broken = err
+			}
+			if c.isReportDue() {
+				c.reportProgress()
+			} else if c.stream.untold > 0 && reportDue == nil {
+				reportDue = time.After(progressDelay)
+			}
+		case <-reportDue:
+			reportDue = nil
 			c.reportProgress()
-			continue
 		}
-		reply, err := &wire.Reply{}, cmp.Or(c.ctx.Err(), broken)
-		if err == nil {
-			err = c.makeChange(c.lease.Load(), r, reply)
-		}
-		if r.GetStep().GetReplay() {
-			broken = err
-		}
-		r.giveBack()
-		c.awaited.Release(1)
-		c.answer(r, reply, nil, err)
-		c.reportProgress()
 	}
+}
+
+// answerChange makes a change for which the client is waiting, unless there is a refusal, and returns the outcome.
+func (c *connection) answerChange(r request, refusal error) error {
+	reply, err := &wire.Reply{}, cmp.Or(c.ctx.Err(), refusal)
+	if err == nil {
+		err = c.makeChange(c.lease.Load(), r, reply)
+	}
+	r.giveBack()
+	c.awaited.Release(1)
+	c.answer(r, reply, nil, err)
+	return err
 }
 
 func (c *connection) makeChange(lease *engine.Lease, r request, reply *wire.Reply) error {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/protocol/wire"
@@ -15,6 +16,9 @@ import (
 // A client that keeps the server busy is told of its progress after so many requests, or bytes.
 const progressRequests, progressBytes = wire.MaxStreamed / 4, wire.MaxStreamedBytes / 8
 
+// progressDelay is how long any other client waits to be told. Each report wakes it, and it seldom needs one.
+const progressDelay = 20 * time.Millisecond
+
 // stream counts a connection's streamed requests.
 type stream struct {
 	received uint64       // only the goroutine that reads requests uses it
@@ -22,6 +26,7 @@ type stream struct {
 
 	// These count what has run since the client was last told. Only the goroutine that makes changes uses them.
 	untold, untoldBytes int
+	hasAmpleCredit      bool // the last that the client was told is more than it can have on its way
 
 	mu       sync.Mutex
 	done     uint64
@@ -103,15 +108,18 @@ func (c *connection) runAnswered(lease *engine.Lease, r request) error {
 	return invalid("%v cannot be streamed", r.GetOp())
 }
 
-// reportProgress acknowledges the streamed requests that have run, if there is nothing else to do or they are many.
-func (c *connection) reportProgress() {
+// isReportDue reports whether the client may be waiting to be told of progress.
+func (c *connection) isReportDue() bool {
 	s := &c.stream
-	isDue := len(c.changes) == 0 || s.untold >= progressRequests || s.untoldBytes >= progressBytes
-	if s.untold == 0 || !isDue {
-		return
-	}
-	s.untold, s.untoldBytes = 0, 0
-	c.send(&wire.Reply{Progress: &wire.Progress{Done: s.done, Credit: c.lease.Load().Credit()}}, nil)
+	isIdle := len(c.changes) == 0 && s.untold > 0
+	return isIdle && !s.hasAmpleCredit || s.untold >= progressRequests || s.untoldBytes >= progressBytes
+}
+
+// reportProgress acknowledges the streamed requests that have run.
+func (c *connection) reportProgress() {
+	s, credit := &c.stream, c.lease.Load().Credit()
+	s.untold, s.untoldBytes, s.hasAmpleCredit = 0, 0, credit >= 2*wire.MaxStreamedBytes
+	c.send(&wire.Reply{Progress: &wire.Progress{Done: s.done, Credit: credit}}, nil)
 }
 
 func delegate(lease *engine.Lease, reply *wire.Reply) error {
