@@ -12,6 +12,8 @@ import (
 	"strings"
 
 	"github.com/coppicefs/coppice/internal/bufpool"
+
+	"github.com/coppicefs/coppice/internal/uncached"
 )
 
 const (
@@ -135,7 +137,7 @@ func (s *segment) append(f *folder, b *batch) error {
 		s.dataSize += sealedSize(int64(at.length))
 		s.tableSize += recordSize
 	}
-	if _, err := s.data.WriteAt(b.data, dataStart); err != nil {
+	if _, err := uncached.WriteAt(s.data, b.data, dataStart); err != nil {
 		return err
 	}
 	tableFile, err := f.OpenFile(segmentName(s.number, tableKind), os.O_WRONLY|os.O_CREATE, 0o600)

@@ -63,17 +63,24 @@ func (f *fetch) addNeighbours() {
 type sequence struct {
 	mu       sync.Mutex
 	detector readahead.Detector
+	inOrder  bool
 }
 
-// readAhead starts to fetch what follows a read, if the file is being read in order.
-func (r reader) readAhead(offset, n, size int64) {
+// isSequential notes a read, and reports whether the file is being read in order.
+func (r reader) isSequential(offset, n int64) bool {
 	reads := &r.f.reads
 	reads.mu.Lock()
 	defer reads.mu.Unlock()
-	if !reads.detector.Observe(offset, n, readAheadPolicy) {
-		return
-	}
-	for reads.detector.Due() {
+	reads.inOrder = reads.detector.Observe(offset, n, readAheadPolicy)
+	return reads.inOrder
+}
+
+// readAhead starts to fetch what follows the last read, if the file is being read in order.
+func (r reader) readAhead(size int64) {
+	reads := &r.f.reads
+	reads.mu.Lock()
+	defer reads.mu.Unlock()
+	for reads.inOrder && reads.detector.Due() {
 		from, to := reads.detector.Pending()
 		to = min(to, size, from/cellSize*cellSize+wire.MaxPayload)
 		if from >= to {

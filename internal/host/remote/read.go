@@ -19,11 +19,17 @@ import (
 // for the same pieces of it.
 const cellSize = 32 << 10
 
+// longRead is how much of a file must be left for a reader, to make it worth filling the view again.
+const longRead = 8 << 20
+
 // piece is the part of an extent that lies in one cell of its file.
 type piece struct {
 	ino vfs.Ino
 	filesys.Extent
 }
+
+// isOwnWrite reports whether the piece has an address that only this session's view knows.
+func (pc piece) isOwnWrite() bool { return view.IsWritten(pc.Data.Addr) }
 
 // appendPieces cuts the part of an extent between two offsets into pieces. It leaves out allocated zeros.
 func appendPieces(pieces []piece, ino vfs.Ino, e filesys.Extent, from, to int64) []piece {
@@ -69,7 +75,12 @@ func (s *session) readByAddress(conn *connection, d *delegation, c *call) error 
 	if isNear && at.size > view.SmallFile {
 		return errNotLocal
 	}
-	r.readAhead(offset, n, at.size)
+	isLong := r.isSequential(offset, n) && at.size-offset > longRead
+	if isLong && d != nil && slices.ContainsFunc(at.pieces, piece.isOwnWrite) {
+		d.forgetAddresses() // Only the server's addresses can be fetched ahead.
+		return errNotLocal
+	}
+	r.readAhead(at.size)
 	p := c.into[:max(0, min(n, at.size-offset))]
 	at.pieces = slices.DeleteFunc(at.pieces, func(pc piece) bool {
 		return pc.To <= offset || pc.From >= offset+int64(len(p))
