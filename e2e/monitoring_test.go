@@ -339,7 +339,10 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) {
 		{"coppice doctor --data sealed --key-file key", "bucket", doctor.Warning, "lost with this host"},
 		{"coppice doctor --data sealed --key-file wrong", "bucket", doctor.Failed, "pass the --key-file"},
 		{"coppice doctor --data sealed --bucket file://$PWD/bucket", "bucket", doctor.Failed, "pass the --key-file"},
-		{"coppice doctor --data sealed --bucket file://$PWD/other/bucket", "bucket", doctor.Failed, "another store"},
+		{
+			"coppice doctor --data sealed --key-file key --bucket file://$PWD/other/bucket",
+			"bucket", doctor.Failed, "another store",
+		},
 		{"coppice doctor --data sealed", "bucket", doctor.Warning, "lost with this host"},
 		{"coppice doctor --data gone", "bucket", doctor.Failed, "put that folder back"},
 		{"coppice doctor --data emptied", "bucket", doctor.Failed, "put that folder back"},

@@ -30,7 +30,8 @@ refused() { why=$1; shift; if "$@" > refusal 2>&1; then echo "it succeeded"; fal
 	grep -q "$why" refusal || { cat refusal; false; }; }
 await_state() { until coppice sandbox status $1 | grep -q "State: *$2"; do sleep 0.1; done; }
 vms() { for task in /proc/$(coppice status --json | sed -n 's/.*"pid": \([0-9]*\).*/\1/p')/task/*; do
-		cat $task/children 2> /dev/null || :; done; }
+		for child in $(cat $task/children 2> /dev/null); do
+			grep -qsx coppice /proc/$child/comm || echo $child; done; done; }
 vm_users() { for vm in $(vms); do awk '/^[UG]id:/ { print $2; print $3 }' /proc/$vm/status; done | sort -u; }
 `
 

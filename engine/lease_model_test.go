@@ -99,7 +99,9 @@ func (w *worker) step() (err error) {
 	case choice == 10:
 		return f.Sync()
 	default:
-		if f.attr, err = f.Stat(); before.Ino != 0 {
+		f.attr, err = f.Stat()
+		f.attr.OtherWriter = false // It is set while any other client is reconnecting.
+		if before.Ino != 0 {
 			assert.Equal(w.h.t, before, f.attr, "a replay changes neither numbers nor times")
 		}
 		assert.Equal(w.h.t, string(f.data), content(f))

@@ -12,7 +12,6 @@ import (
 	"strings"
 
 	"github.com/coppicefs/coppice/internal/bufpool"
-
 	"github.com/coppicefs/coppice/internal/uncached"
 )
 
@@ -137,7 +136,7 @@ func (s *segment) append(f *folder, b *batch) error {
 		s.dataSize += sealedSize(int64(at.length))
 		s.tableSize += recordSize
 	}
-	if _, err := uncached.WriteAt(s.data, b.data, dataStart); err != nil {
+	if _, err := s.writeData(b.data, dataStart); err != nil {
 		return err
 	}
 	tableFile, err := f.OpenFile(segmentName(s.number, tableKind), os.O_WRONLY|os.O_CREATE, 0o600)
@@ -185,4 +184,14 @@ func (s *segment) read(stored *span, cipher blockCipher, p []byte, offset int64)
 func removeSegment(f *folder, number int64) {
 	_ = f.Remove(segmentName(number, tableKind))
 	_ = f.Remove(segmentName(number, dataKind))
+}
+
+// bulkBytes is the size from which a write bypasses the page cache. The mount that read those bytes has them there.
+const bulkBytes = 512 << 10
+
+func (s *segment) writeData(p []byte, offset int64) (int, error) {
+	if len(p) >= bulkBytes {
+		return uncached.WriteAt(s.data, p, offset)
+	}
+	return s.data.WriteAt(p, offset)
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"log/slog"
 	"os"
 	"path/filepath"
 
@@ -35,28 +34,28 @@ type storedMount struct {
 	Lease      uint64 `json:"lease,omitempty,string"`
 }
 
-// loadMounts reads the mounts that the last run recorded. It returns none if the data directory is a copy whose
-// original still exists, since the mount points belong to the original.
-func loadMounts(dataDir string, log *slog.Logger) (mounts []*mount, err error) {
+// loadMounts reads the mounts that the last run recorded. If the data directory is a copy whose original still exists,
+// it also returns that one's path, since the mount points belong to the original.
+func loadMounts(dataDir string) (mounts []*mount, original string, err error) {
 	path := filepath.Join(dataDir, mountFile)
 	b, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
+		return nil, "", nil
 	}
 	if err != nil {
-		return nil, err
+		return nil, "", err
 	}
 	var stored storedMounts
 	if err := json.Unmarshal(b, &stored); err != nil {
-		return nil, fmt.Errorf("%s is damaged (%w); it only lists mounts, so remove it and mount them again", path, err)
+		return nil, "", fmt.Errorf("%s is damaged (%w); it only lists mounts, so remove it and mount them again",
+			path, err)
 	}
 	if stored.Version > mountFileVersion {
-		return nil, fmt.Errorf("%s has format version %d, and this release reads up to %d; upgrade Coppice",
+		return nil, "", fmt.Errorf("%s has format version %d, and this release reads up to %d; upgrade Coppice",
 			path, stored.Version, mountFileVersion)
 	}
 	if len(stored.Mounts) > 0 && isAnotherDataDir(stored.Data, dataDir) {
-		log.Warn("this data directory is a copy, so the mounts of its original are not made", "original", stored.Data)
-		return nil, nil
+		original = stored.Data
 	}
 	for _, m := range stored.Mounts {
 		mounts = append(mounts, &mount{lease: m.Lease, spec: &coppicev1.Mount{
@@ -68,7 +67,7 @@ func loadMounts(dataDir string, log *slog.Logger) (mounts []*mount, err error) {
 			Privileged: m.Privileged,
 		}})
 	}
-	return mounts, nil
+	return mounts, original, nil
 }
 
 // isAnotherDataDir reports whether path holds a list of mounts that is not the same file as dataDir's.

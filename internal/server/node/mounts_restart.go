@@ -32,12 +32,8 @@ func (t *mountTable) restore(ctx context.Context, wanted []*coppicev1.Mount) (er
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	defer t.updateDownCount()
-	remembered, err := loadMounts(t.config.DataDir, t.log)
-	if err != nil {
+	if err := t.load(ctx); err != nil {
 		return err
-	}
-	for _, m := range remembered {
-		t.mounts[m.spec.GetDir()] = m
 	}
 	for _, spec := range wanted {
 		complete(spec)
@@ -58,6 +54,22 @@ func (t *mountTable) restore(ctx context.Context, wanted []*coppicev1.Mount) (er
 		}
 	}
 	return t.addWanted(ctx, wanted)
+}
+
+// load fills the table with the mounts of the last run, unless they belong to the original of a copied data directory.
+func (t *mountTable) load(ctx context.Context) error {
+	remembered, original, err := loadMounts(t.config.DataDir)
+	if original != "" {
+		t.log.Warn("this data directory is a copy, so the mounts of its original are not made", "original", original)
+	}
+	for _, m := range remembered {
+		if original == "" {
+			t.mounts[m.spec.GetDir()] = m
+		} else if t.config.Cluster == nil { // In a cluster, the original may still be using the lease.
+			t.endLease(ctx, m)
+		}
+	}
+	return err
 }
 
 func specAt(specs []*coppicev1.Mount, dir string) *coppicev1.Mount {
