@@ -192,6 +192,7 @@ func newHeir(dial Dial, opts Options, cache vfs.Cache, state State) *Heir {
 		f := &file{s: s, number: was.Number, writable: was.Writable, owners: map[uint64]struct{}{}}
 		f.era.Store(was.Era)
 		f.stale.Store(was.Stale)
+		f.hasLocked.Store(true) // It may have a flock, of which only the server has a record.
 		for _, owner := range was.LockOwners {
 			f.owners[owner] = struct{}{}
 		}
