@@ -21,15 +21,13 @@ func TestPjdfstest(t *testing.T) {
 		t.Skip("no -pjdfstest was given")
 	}
 	need(t, "prove")
-	for name, site := range map[string]func(*testing.T) *site{
-		"files disk": func(t *testing.T) *site { return serving(t) }, "linked disk": servingLinked,
-	} {
-		t.Run(name, func(t *testing.T) {
-			output := site(t).sh("cd work; prove --recurse --QUIET '%s/tests'", *pjdfstest)
-			require.Contains(t, output, "Result: PASS")
-			t.Log(output)
-		})
+	run := func(t *testing.T, s *site, _ func(string)) {
+		output := s.sh("cd work; prove --recurse --QUIET '%s/tests'", *pjdfstest)
+		require.Contains(t, output, "Result: PASS")
+		t.Log(output)
 	}
+	onEachMount(t, run)
+	t.Run("linked", func(t *testing.T) { run(t, servingLinked(t), nil) })
 }
 
 // servingLinked is like serving, with the disk linked to an empty bucket.
@@ -45,15 +43,16 @@ func TestFsx(t *testing.T) {
 	if *fsx == "" {
 		t.Skip("no -fsx was given")
 	}
-	s := serving(t)
-	for name, options := range map[string]string{
-		"cached": "-c 50 -l 4000000",
-		"direct": "-Z -R -W -r 512 -w 512 -t 512",
-		"small":  "-c 10 -o 300 -l 100000",
-	} {
-		output := s.sh("'%s' -q -S 1 -N %d -P . %s work/%s", *fsx, *fsxOps, options, name)
-		require.Contains(t, output, "A-OK")
-		t.Log(name, output)
-	}
-	s.sh("coppice check")
+	onEachMount(t, func(t *testing.T, s *site, _ func(string)) {
+		for name, options := range map[string]string{
+			"cached": "-c 50 -l 4000000",
+			"direct": "-Z -R -W -r 512 -w 512 -t 512",
+			"small":  "-c 10 -o 300 -l 100000",
+		} {
+			output := s.sh("'%s' -q -S 1 -N %d -P . %s work/%s", *fsx, *fsxOps, options, name)
+			require.Contains(t, output, "A-OK")
+			t.Log(name, output)
+		}
+		s.sh("coppice check")
+	})
 }
