@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"fmt"
 	"os"
 	"strings"
 	"syscall"
@@ -184,4 +185,45 @@ func TestOnlyOneMountMapsAFileThroughARestartOfTheServer(t *testing.T) {
 		f := s.open("second/file", os.O_RDWR)
 		return tryToMap(f) == nil
 	}, 20*time.Second, 20*time.Millisecond)
+}
+
+func TestChattrMovesTheChangeTime(t *testing.T) {
+	need(t, "chattr")
+	onEachMount(t, func(t *testing.T, s *site, _ func(string)) {
+		before := s.sh("touch work/file; stat -c %%z work/file")
+		require.NotEqual(t, before, s.sh("chattr +d work/file; stat -c %%z work/file"))
+	})
+}
+
+func TestStatxGivesTheBirthTime(t *testing.T) {
+	onEachMount(t, func(t *testing.T, s *site, _ func(string)) {
+		born := s.sh("mknod work/device c 300 70000; stat -c %%z work/device")
+		s.sh("touch -d '1960-01-02 03:04:05.5 UTC' work/device")
+		require.Equal(t, born+" 12c 11170 -315521754.5", s.sh("stat -c '%%w %%t %%T %%.1Y' work/device"))
+	})
+}
+
+func TestAFileHandleOutlastsItsMount(t *testing.T) {
+	onEachMount(t, func(t *testing.T, s *site, mount func(string)) {
+		s.sh("cd work; mkdir -p a/b/c; echo text > a/file; touch removed")
+		handleOf := func(name string) unix.FileHandle {
+			handle, _, err := unix.NameToHandleAt(unix.AT_FDCWD, s.path("work/"+name), 0)
+			require.NoError(t, err)
+			return handle
+		}
+		file, dir, removed := handleOf("a/file"), handleOf("a/b/c"), handleOf("removed")
+		s.sh("rm work/removed; mv work/a work/moved; coppice unmount work")
+		mount("again")
+		root := s.open("again", os.O_RDONLY)
+		open := func(handle unix.FileHandle) string {
+			fd, err := unix.OpenByHandleAt(int(root.Fd()), handle, unix.O_RDONLY|unix.O_CLOEXEC)
+			require.NoError(t, err)
+			t.Cleanup(func() { _ = unix.Close(fd) })
+			return fmt.Sprintf("/proc/self/fd/%d", fd)
+		}
+		require.Equal(t, "text\n", string(must(os.ReadFile(open(file)))))
+		require.Equal(t, s.path("again/moved/b/c"), must(os.Readlink(open(dir))))
+		_, err := unix.OpenByHandleAt(int(root.Fd()), removed, unix.O_RDONLY|unix.O_CLOEXEC)
+		require.ErrorIs(t, err, syscall.ESTALE)
+	})
 }

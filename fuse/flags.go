@@ -115,5 +115,6 @@ func (h *handler) setFlags(in *gofuse.InHeader, flags vfs.Flags) gofuse.Status {
 	case flags == old:
 		return gofuse.OK
 	}
+	defer h.expireAttrs(node(in)) // The change time moves.
 	return h.setEnforced(node(in), vfs.FlagsXattr, flags.Encode(), vfs.XattrEnforced)
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
 	"golang.org/x/time/rate"
 
 	"github.com/coppicefs/coppice/vfs"
@@ -30,6 +31,7 @@ const capabilities = gofuse.CAP_HANDLE_KILLPRIV_V2 | // This saves a round trip 
 	gofuse.CAP_POSIX_ACL |
 	gofuse.CAP_DONT_MASK | // A default ACL takes the place of the umask, so the kernel must not apply that.
 	gofuse.CAP_SETXATTR_EXT | // This says when an ACL must clear the setgid bit.
+	gofuse.CAP_EXPORT_SUPPORT | // This keeps a file handle valid after the kernel has forgotten its inode.
 	capSyncFS
 
 // capSyncFS is FUSE_HAS_SYNCFS, which has the kernel pass on sync(2) and syncfs(2). Only root is offered it.
@@ -44,6 +46,8 @@ type handler struct {
 	reports              reportTable
 	log                  *slog.Logger
 	logged               rate.Sometimes
+	// expireAttrs has the kernel drop an inode's attributes, after a change that the kernel does not expect to alter them.
+	expireAttrs func(vfs.Ino)
 	// mounted ends when the kernel closes the connection, and ends every wait for a lock.
 	mounted   context.Context
 	unmounted context.CancelFunc
@@ -75,10 +79,12 @@ func node(in *gofuse.InHeader) vfs.Ino {
 	return vfs.Ino(in.NodeId)
 }
 
+func sectors(a vfs.Attr) uint64 { return uint64(a.Allocated+511) / 512 }
+
 func fillAttr(out *gofuse.Attr, a vfs.Attr) {
 	*out = gofuse.Attr{
 		Ino: uint64(a.Ino), Mode: a.Mode, Nlink: a.Links, Rdev: a.Device, Owner: gofuse.Owner{Uid: a.UID, Gid: a.GID},
-		Size: uint64(a.Size), Blocks: uint64(a.Allocated+511) / 512, Blksize: ioSize,
+		Size: uint64(a.Size), Blocks: sectors(a), Blksize: ioSize,
 	}
 	out.SetTimes(&a.Accessed, &a.Modified, &a.Changed)
 }
@@ -87,6 +93,9 @@ func (h *handler) fillEntry(out *gofuse.EntryOut, a vfs.Attr) {
 	// A crash may lose a file, whose number then goes to another, while a remote mount's kernel still knows the first.
 	// The generation tells the two apart.
 	out.NodeId, out.Generation = uint64(a.Ino), uint64(a.Born.UnixNano())
+	if a.Ino == vfs.Root { // The kernel made this inode itself.
+		out.Generation = 0
+	}
 	out.SetEntryTimeout(h.cacheTimeOf(a.Ino))
 	out.SetAttrTimeout(h.cacheTimeOf(a.Ino))
 	fillAttr(&out.Attr, a)
@@ -106,18 +115,40 @@ func (h *handler) Forget(id, lookups uint64) {
 	}
 }
 
-func (h *handler) GetAttr(_ <-chan struct{}, in *gofuse.GetAttrIn, out *gofuse.AttrOut) gofuse.Status {
+// stat returns the attributes of a request's inode, through an open file if the request's flags name one.
+func (h *handler) stat(in *gofuse.InHeader, flags uint32, fh uint64) (vfs.Attr, error) {
 	if r := h.reports.get(in.NodeId); r != nil {
-		return h.replyAttr(out, r.attr, nil)
+		return r.attr, nil
 	}
-	if in.Flags()&gofuse.FUSE_GETATTR_FH != 0 {
-		if f := h.files.get(in.Fh()); f != nil {
-			attr, err := h.fs.watch(f.Stat)
-			return h.replyAttr(out, attr, err)
+	if flags&gofuse.FUSE_GETATTR_FH != 0 {
+		if f := h.files.get(fh); f != nil {
+			return h.fs.watch(f.Stat)
 		}
 	}
-	attr, err := h.fs.Stat(node(&in.InHeader))
+	return h.fs.Stat(node(in))
+}
+
+func (h *handler) GetAttr(_ <-chan struct{}, in *gofuse.GetAttrIn, out *gofuse.AttrOut) gofuse.Status {
+	attr, err := h.stat(&in.InHeader, in.Flags(), in.Fh())
 	return h.replyAttr(out, attr, err)
+}
+
+// Statx is GetAttr for a program that also asks when the inode was made.
+func (h *handler) Statx(_ <-chan struct{}, in *gofuse.StatxIn, out *gofuse.StatxOut) gofuse.Status {
+	a, err := h.stat(&in.InHeader, in.GetattrFlags, in.Fh)
+	out.SetTimeout(h.cacheTimeOf(a.Ino))
+	out.Statx = gofuse.Statx{
+		Mask: unix.STATX_BASIC_STATS | unix.STATX_BTIME,
+		Ino:  uint64(a.Ino), Mode: uint16(a.Mode), Nlink: a.Links, Uid: a.UID, Gid: a.GID,
+		RdevMajor: unix.Major(uint64(a.Device)), RdevMinor: unix.Minor(uint64(a.Device)),
+		Size: uint64(a.Size), Blocks: sectors(a), Blksize: ioSize,
+		Atime: statxTime(a.Accessed), Mtime: statxTime(a.Modified), Ctime: statxTime(a.Changed), Btime: statxTime(a.Born),
+	}
+	return h.status(err)
+}
+
+func statxTime(t time.Time) gofuse.SxTime {
+	return gofuse.SxTime{Sec: uint64(t.Unix()), Nsec: uint32(t.Nanosecond())}
 }
 
 func (h *handler) SetAttr(_ <-chan struct{}, in *gofuse.SetAttrIn, out *gofuse.AttrOut) gofuse.Status {

@@ -53,6 +53,7 @@ type loop struct {
 // newLoop returns a loop that will not agree to the refused features.
 func newLoop(dev *device, h *handler, opts Options, refused uint64) *loop {
 	l := &loop{fd: dev.fd, device: dev, handler: h, maxRequest: opts.maxRequest()}
+	h.expireAttrs = dev.expireAttrs
 	l.readers.read = l.read
 	l.readers.budget = maxWriteBuffers * l.maxRequest
 	l.replies = semaphore.NewWeighted(maxReadBuffers * int64(l.maxRequest))

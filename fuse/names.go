@@ -11,6 +11,9 @@ import (
 )
 
 func (h *handler) Lookup(_ <-chan struct{}, in *gofuse.InHeader, name string, out *gofuse.EntryOut) gofuse.Status {
+	if name == "." || name == ".." {
+		return h.status(h.lookUpHandle(node(in), name == "..", out))
+	}
 	attr, err := h.fs.Lookup(node(in), name)
 	if errors.Is(err, vfs.ErrNotFound) {
 		*out = gofuse.EntryOut{}
@@ -23,6 +26,28 @@ func (h *handler) Lookup(_ <-chan struct{}, in *gofuse.InHeader, name string, ou
 	}
 	h.fillEntry(out, attr)
 	return h.status(err)
+}
+
+// lookUpHandle finds the inode of a file handle, or the directory above it, for open_by_handle_at(2). The kernel may
+// never have seen that inode, and it checks the handle's generation itself.
+func (h *handler) lookUpHandle(ino vfs.Ino, parent bool, out *gofuse.EntryOut) error {
+	if parent {
+		page, err := h.fs.ReadDirPage(ino, 0, 1, false)
+		if err != nil {
+			return err
+		}
+		ino = page.Parent
+	}
+	attr, err := h.fs.Stat(ino)
+	if err != nil {
+		return err
+	}
+	// Nothing keeps an inode that has no links for this kernel, and one that has no type is not a file of the mount.
+	if attr.Links == 0 || attr.Type() == 0 || ino == vfs.StatusIno {
+		return vfs.ErrStale
+	}
+	h.fillEntry(out, attr)
+	return nil
 }
 
 // specOf describes an inode that the caller of a request is making.

@@ -26,3 +26,9 @@ func (k *kernelCache) InvalidateName(dir vfs.Ino, name string) {
 		dev.notify(gofuse.NOTIFY_INVAL_ENTRY, entry, name+"\x00")
 	}
 }
+
+// expireAttrs has the kernel drop an inode's attributes, and keep its pages. That waits for no request, so a handler
+// may call it.
+func (d *device) expireAttrs(ino vfs.Ino) {
+	d.notify(gofuse.NOTIFY_INVAL_INODE, gofuse.NotifyInvalInodeOut{Ino: uint64(ino), Off: -1}, "")
+}

@@ -93,7 +93,7 @@ func (s *Session) statVirtual(ino vfs.Ino) (vfs.Attr, error) {
 	case vfs.StatusIno:
 		a.Mode = syscall.S_IFREG | 0o444
 	case checkpointsIno:
-		// Programs cannot see Born through FUSE. "coppice try" reads this to tell apart disks of one name.
+		// Programs cannot see Born before Linux 6.6. "coppice try" reads this to tell apart disks of one name.
 		a.Accessed = a.Born
 	}
 	return a, s.Err()
