@@ -61,6 +61,7 @@ func TestACLsWorkAsOnExt4(t *testing.T) {
 			attempt $nobody setfacl -m u:65534:rwx copy
 			for path in $(find . -mindepth 1 ! -name lost+found | sort); do stat -c '%a %n' $path; getfacl -n $path; done`)
 		require.Contains(t, output, "cat file: secret\ndone")
+		s.fails("setfacl -m $(seq -s , -f u:%g:r 128) work/file", "Argument list too long")
 	})
 }
 
@@ -225,5 +226,20 @@ func TestAFileHandleOutlastsItsMount(t *testing.T) {
 		require.Equal(t, s.path("again/moved/b/c"), must(os.Readlink(open(dir))))
 		_, err := unix.OpenByHandleAt(int(root.Fd()), removed, unix.O_RDONLY|unix.O_CLOEXEC)
 		require.ErrorIs(t, err, syscall.ESTALE)
+	})
+}
+
+func TestChangesClearSetuidAndSetgidAsOnExt4(t *testing.T) {
+	need(t, "fallocate")
+	onEachMount(t, func(_ *testing.T, s *site, _ func(string)) {
+		s.requireAsOnExt4(`echo text > source; for groups in 65534 77; do for mode in 6666 2666 6777; do
+			for change in 'echo x 1<> file' 'echo x >> file' ': > file' 'truncate -s 1 file' 'fallocate -l 9 file' \
+				'fallocate -p -l 1 file' 'chgrp 65534 file' 'cp source file'; do
+				[ "$groups $change" = '65534 echo x >> file' -a $mode != 6777 ] && continue # See fuse/setgid.go.
+				echo text > file; chown 65534:77 file; chmod $mode file
+				setpriv --reuid=65534 --regid=65534 --groups=$groups sh -c "$change"
+				echo "$groups $mode $change: $(stat -c %a file)"
+			done
+		done; done`)
 	})
 }

@@ -34,7 +34,7 @@ func (h *handler) Open(_ <-chan struct{}, in *gofuse.OpenIn, out *gofuse.OpenOut
 			out.OpenFlags |= gofuse.FOPEN_DIRECT_IO // The kernel then fails a shared mapping with ENODEV.
 		}
 	}
-	out.Fh = h.files.add(f, ino)
+	out.Fh = h.files.add(f, ino, out.OpenFlags)
 	return gofuse.OK
 }
 
@@ -92,7 +92,8 @@ func (h *handler) Create(_ <-chan struct{}, in *gofuse.CreateIn, name string, ou
 		return h.status(err)
 	}
 	h.fillEntry(&out.EntryOut, attr)
-	out.Fh, out.OpenFlags = h.files.add(f, attr.Ino), h.caching(in.Flags)
+	out.OpenFlags = h.caching(in.Flags)
+	out.Fh = h.files.add(f, attr.Ino, out.OpenFlags)
 	return gofuse.OK
 }
 
@@ -138,6 +139,10 @@ func (h *handler) Write(_ <-chan struct{}, in *gofuse.WriteIn, data []byte) (uin
 		DropSetID: in.WriteFlags&gofuse.WRITE_KILL_SUIDGID != 0,
 	}
 	return uint32(len(data)), h.with(in.Fh, func(f *openFile) error {
+		if opts.DropSetID && !f.cached {
+			// The kernel leaves the setuid bits to this write, and would go on honouring the mode that it has cached.
+			defer h.expireAttrs(f.ino)
+		}
 		err := f.Write(data, int64(in.Offset), opts)
 		// The kernel sends no fsync after an asynchronous direct write.
 		if err == nil && in.Flags&syscall.O_DSYNC != 0 {

@@ -4,6 +4,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	gofuse "github.com/hanwen/go-fuse/v2/fuse"
+
 	"github.com/coppicefs/coppice/vfs"
 )
 
@@ -11,6 +13,8 @@ type openFile struct {
 	vfs.File
 	ino    vfs.Ino
 	locked atomic.Bool // a lock was taken through it
+	// cached is set if the file is known to use the page cache. The kernel then clears setuid bits before a write.
+	cached bool
 }
 
 // fileTable maps the kernel's file handles to open files.
@@ -22,14 +26,15 @@ type fileTable struct {
 	closing map[*openFile]struct{}
 }
 
-func (t *fileTable) add(f vfs.File, ino vfs.Ino) uint64 {
+// add takes the flags of the reply that opens the file, and returns the file's handle.
+func (t *fileTable) add(f vfs.File, ino vfs.Ino, replyFlags uint32) uint64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.open == nil {
 		t.open, t.closing = map[uint64]*openFile{}, map[*openFile]struct{}{}
 	}
 	t.last++
-	t.open[t.last] = &openFile{File: f, ino: ino}
+	t.open[t.last] = &openFile{File: f, ino: ino, cached: replyFlags&gofuse.FOPEN_DIRECT_IO == 0}
 	return t.last
 }
 

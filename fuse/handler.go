@@ -166,13 +166,13 @@ func (h *handler) SetAttr(_ <-chan struct{}, in *gofuse.SetAttrIn, out *gofuse.A
 	if in.Valid&gofuse.FATTR_MTIME_NOW != 0 && change.Size != nil {
 		change.Modified = nil // Truncating sets it, to the same instant as the change time.
 	}
+	set := func(c vfs.AttrChange) (vfs.Attr, error) { return h.fs.SetAttr(node(&in.InHeader), c) }
 	if fh, ok := in.GetFh(); ok {
 		if f := h.files.get(fh); f != nil {
-			attr, err := f.SetAttr(change)
-			return h.replyAttr(out, attr, err)
+			set = f.SetAttr
 		}
 	}
-	attr, err := h.fs.SetAttr(node(&in.InHeader), change)
+	attr, err := h.setAttrAs(&in.InHeader, change, set)
 	return h.replyAttr(out, attr, err)
 }
 

@@ -131,6 +131,6 @@ func (h *handler) openReport(r *report, in *gofuse.OpenIn, out *gofuse.OpenOut) 
 	if in.Flags&syscall.O_ACCMODE != syscall.O_RDONLY {
 		return gofuse.EROFS
 	}
-	out.Fh = h.files.add(r, vfs.StatusIno)
+	out.Fh = h.files.add(r, vfs.StatusIno, out.OpenFlags)
 	return gofuse.OK
 }

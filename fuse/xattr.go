@@ -3,6 +3,7 @@ package fuse
 import (
 	"errors"
 	"strings"
+	"syscall"
 
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
@@ -75,8 +76,11 @@ func (h *handler) SetXAttr(_ <-chan struct{}, in *gofuse.SetXAttrIn, name string
 // invalid, the server does not support it.
 func (h *handler) setEnforced(ino vfs.Ino, name string, value []byte, mode vfs.XattrMode) gofuse.Status {
 	err := h.fs.SetXattr(ino, name, value, mode)
-	if errors.Is(err, vfs.ErrInvalid) {
+	switch {
+	case errors.Is(err, vfs.ErrInvalid):
 		return gofuse.ENOTSUP
+	case errors.Is(err, vfs.ErrTooLarge):
+		return gofuse.Status(syscall.E2BIG)
 	}
 	return h.status(err)
 }

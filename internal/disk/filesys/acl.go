@@ -41,7 +41,7 @@ func (t *Txn) setACL(n *Inode, name string, value []byte, mode vfs.XattrMode) er
 	case err != nil:
 		return err
 	case len(list) > acl.MaxEntries:
-		return errs.New(errs.ErrNoSpace, "an ACL cannot have more than %d entries", acl.MaxEntries)
+		return errs.New(errs.ErrTooLarge, "an ACL cannot have more than %d entries", acl.MaxEntries)
 	case n.Type() == syscall.S_IFLNK:
 		return errs.New(errs.ErrInvalid, "a symbolic link cannot have an ACL")
 	case name == vfs.DefaultACL && !n.IsDir():

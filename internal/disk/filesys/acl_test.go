@@ -58,6 +58,6 @@ func TestAnACLThatCannotBeEnforcedIsRefused(t *testing.T) {
 	}
 	require.NoError(t, fs.SetXattr("file", vfs.AccessACL, list.Encode()))
 	list = append(list, acl.Entry{Tag: acl.Group})
-	require.ErrorIs(t, fs.SetXattr("file", vfs.AccessACL, list.Encode()), errs.ErrNoSpace)
+	require.ErrorIs(t, fs.SetXattr("file", vfs.AccessACL, list.Encode()), errs.ErrTooLarge)
 	require.Len(t, fs.ACL("file", vfs.AccessACL), acl.MaxEntries)
 }
