@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"fmt"
 	"os"
 	"strings"
 	"syscall"
@@ -60,6 +61,7 @@ func TestACLsWorkAsOnExt4(t *testing.T) {
 			attempt $nobody setfacl -m u:65534:rwx copy
 			for path in $(find . -mindepth 1 ! -name lost+found | sort); do stat -c '%a %n' $path; getfacl -n $path; done`)
 		require.Contains(t, output, "cat file: secret\ndone")
+		s.fails("setfacl -m $(seq -s , -f u:%g:r 128) work/file", "Argument list too long")
 	})
 }
 
@@ -184,4 +186,60 @@ func TestOnlyOneMountMapsAFileThroughARestartOfTheServer(t *testing.T) {
 		f := s.open("second/file", os.O_RDWR)
 		return tryToMap(f) == nil
 	}, 20*time.Second, 20*time.Millisecond)
+}
+
+func TestChattrMovesTheChangeTime(t *testing.T) {
+	need(t, "chattr")
+	onEachMount(t, func(t *testing.T, s *site, _ func(string)) {
+		before := s.sh("touch work/file; stat -c %%z work/file")
+		require.NotEqual(t, before, s.sh("chattr +d work/file; stat -c %%z work/file"))
+	})
+}
+
+func TestStatxGivesTheBirthTime(t *testing.T) {
+	onEachMount(t, func(t *testing.T, s *site, _ func(string)) {
+		born := s.sh("mknod work/device c 300 70000; stat -c %%z work/device")
+		s.sh("touch -d '1960-01-02 03:04:05.5 UTC' work/device")
+		require.Equal(t, born+" 12c 11170 -315521754.5", s.sh("stat -c '%%w %%t %%T %%.1Y' work/device"))
+	})
+}
+
+func TestAFileHandleOutlastsItsMount(t *testing.T) {
+	onEachMount(t, func(t *testing.T, s *site, mount func(string)) {
+		s.sh("cd work; mkdir -p a/b/c; echo text > a/file; touch removed")
+		handleOf := func(name string) unix.FileHandle {
+			handle, _, err := unix.NameToHandleAt(unix.AT_FDCWD, s.path("work/"+name), 0)
+			require.NoError(t, err)
+			return handle
+		}
+		file, dir, removed := handleOf("a/file"), handleOf("a/b/c"), handleOf("removed")
+		s.sh("rm work/removed; mv work/a work/moved; coppice unmount work")
+		mount("again")
+		root := s.open("again", os.O_RDONLY)
+		open := func(handle unix.FileHandle) string {
+			fd, err := unix.OpenByHandleAt(int(root.Fd()), handle, unix.O_RDONLY|unix.O_CLOEXEC)
+			require.NoError(t, err)
+			t.Cleanup(func() { _ = unix.Close(fd) })
+			return fmt.Sprintf("/proc/self/fd/%d", fd)
+		}
+		require.Equal(t, "text\n", string(must(os.ReadFile(open(file)))))
+		require.Equal(t, s.path("again/moved/b/c"), must(os.Readlink(open(dir))))
+		_, err := unix.OpenByHandleAt(int(root.Fd()), removed, unix.O_RDONLY|unix.O_CLOEXEC)
+		require.ErrorIs(t, err, syscall.ESTALE)
+	})
+}
+
+func TestChangesClearSetuidAndSetgidAsOnExt4(t *testing.T) {
+	need(t, "fallocate")
+	onEachMount(t, func(_ *testing.T, s *site, _ func(string)) {
+		s.requireAsOnExt4(`echo text > source; for groups in 65534 77; do for mode in 6666 2666 6777; do
+			for change in 'echo x 1<> file' 'echo x >> file' ': > file' 'truncate -s 1 file' 'fallocate -l 9 file' \
+				'fallocate -p -l 1 file' 'chgrp 65534 file' 'cp source file'; do
+				[ "$groups $change" = '65534 echo x >> file' -a $mode != 6777 ] && continue # See fuse/setgid.go.
+				echo text > file; chown 65534:77 file; chmod $mode file
+				setpriv --reuid=65534 --regid=65534 --groups=$groups sh -c "$change"
+				echo "$groups $mode $change: $(stat -c %a file)"
+			done
+		done; done`)
+	})
 }
