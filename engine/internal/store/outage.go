@@ -142,9 +142,24 @@ func (s *Store) requireWritable() error {
 	return nil
 }
 
-// claimAfterOutage does what a start does before it claims the bucket, and then claims it. It reads the bucket through
-// a second Store, so that this one never goes by a HEAD which it has not accepted.
-func (s *Store) claimAfterOutage(ctx context.Context) error {
+// claimAfterOutage tries again if HEAD changes meanwhile, since a write of the last run may only now have arrived. If
+// another server has got in first, the next attempt says so.
+func (s *Store) claimAfterOutage(ctx context.Context) (err error) {
+	const attempts = 3
+	for range attempts {
+		err = s.tryClaimAfterOutage(ctx)
+		if !errors.Is(err, errHeadChanged) {
+			return err
+		}
+	}
+	return errs.New(errs.ErrBucket, "%s: %w", s.opts.BucketName, err)
+}
+
+var errHeadChanged = errors.New("its HEAD changed while it was being claimed")
+
+// tryClaimAfterOutage does what a start does before it claims the bucket, and then claims it. It reads the bucket
+// through a second Store, so that this one never goes by a HEAD which it has not accepted.
+func (s *Store) tryClaimAfterOutage(ctx context.Context) error {
 	judge := &Store{
 		opts: s.opts, life: s.life, dir: s.dir, journal: s.journal, index: s.index, askerID: s.askerID,
 		packs: s.newMirroredPacks(nil),
@@ -156,8 +171,8 @@ func (s *Store) claimAfterOutage(ctx context.Context) error {
 	limited, cancel := context.WithTimeout(ctx, StartTimeout)
 	defer cancel()
 	err := s.claimOnce(limited)
-	if errors.Is(err, errs.ErrFenced) { // The next attempt finds out who got in first.
-		return errs.New(errs.ErrBucket, "%s: its HEAD changed while it was being claimed", s.opts.BucketName)
+	if errors.Is(err, errs.ErrFenced) {
+		return errHeadChanged
 	}
 	if err == nil {
 		s.allowWrites()
