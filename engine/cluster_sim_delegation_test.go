@@ -62,11 +62,12 @@ type modelCheckpoint struct {
 	model engine.ModelTree
 }
 
-// simulatedClient is a remote mount with no kernel above it. While it is frozen, it sends nothing.
+// simulatedClient is a remote mount with no kernel above it.
 type simulatedClient struct {
 	vfs.FileSystem
 	h      *delegatedHistory
-	frozen atomic.Bool
+	frozen atomic.Bool // what it sends waits until it thaws
+	dead   atomic.Bool // what it sends is lost
 }
 
 func (*simulatedClient) InvalidateInode(vfs.Ino)        {}
@@ -74,11 +75,19 @@ func (*simulatedClient) InvalidateName(vfs.Ino, string) {}
 
 func (c *simulatedClient) dial(context.Context) (net.Conn, error) {
 	e, client, server := c.h.cluster.Connect()
-	if e == nil || c.frozen.Load() {
+	if e == nil || c.frozen.Load() || c.dead.Load() {
 		return nil, errors.New("there is no leader")
 	}
 	c.h.background.Go(func() { _ = session.Serve(context.Background(), e.Access, server) })
-	return &lossy{Conn: client, loses: c.frozen.Load}, nil
+	return &lossy{Conn: client, loses: c.awaitThaw}, nil
+}
+
+// awaitThaw also reports whether the client is dead.
+func (c *simulatedClient) awaitThaw() bool {
+	for c.frozen.Load() {
+		time.Sleep(10 * time.Millisecond)
+	}
+	return c.dead.Load()
 }
 
 // persist repeats a call that is harmless to repeat, until a leader has answered it.
@@ -224,7 +233,7 @@ func (h *delegatedHistory) freeze() {
 
 func (h *delegatedHistory) die() {
 	dead := h.client
-	dead.frozen.Store(true)
+	dead.dead.Store(true)
 	h.background.Go(func() { _ = dead.Close() }) // It fails if it had changes to send.
 	h.mount()
 	h.settleOn(h.survivor(h.checkpoint()))

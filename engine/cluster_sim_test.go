@@ -313,8 +313,9 @@ func (s *Simulation) awaitRecovery() error {
 // CheckVoters has each voter lead in turn, and check its own copy of the store.
 func (s *Simulation) CheckVoters() {
 	time.Sleep(time.Second) // The leader has missed any node that has stopped by then.
-	s.await("healthy set of members", s.healthy)
+	isHealthy := eventually(s.healthy)
 	members := must(s.Leader().Cluster(s.t.Context())).Nodes
+	require.True(s.t, isHealthy, "no healthy set of members within a minute: %+v", members)
 	for _, n := range s.nodes {
 		if member, found := findNode(members, n.Name); found && member.Votes {
 			require.Empty(s.t, s.transferTo(n).damage(), "node %s", n.Name)
