@@ -17,6 +17,8 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -72,6 +74,12 @@ type Info struct {
 	Error string `json:"error,omitempty"`
 }
 
+// IsMounted reports whether the attachment's ext4 is mounted anywhere that this process can see.
+func (i Info) IsMounted() bool {
+	hasMount := func(part device) bool { return len(part.mounts()) > 0 }
+	return slices.ContainsFunc(device(filepath.Base(i.Device)).withPartitions(), hasMount)
+}
+
 // Attachment is a device that this process serves.
 type Attachment struct {
 	info    Info
@@ -124,6 +132,7 @@ func Attach(ctx context.Context, c *client.Client, ref string, opts Options) (_ 
 	}
 	reclaim(ctx, c, opts.Dir)
 	if opts.Dir != "" { // This comes first, since opening a session by force cuts other writers off.
+		displace(ctx, c, opts.Dir)
 		if err := mountpoint.Check(opts.Dir); err != nil {
 			return nil, err
 		}

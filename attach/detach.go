@@ -32,6 +32,36 @@ func (a *Attachment) Detach(force bool) error {
 	return a.tearDown(!force)
 }
 
+// Stop is for a process that must exit. It is a forced Detach, except that a mounted ext4 stays in place and fails every
+// call, so that nothing is written to the directory beneath. The next Attach or Detach there clears it.
+func (a *Attachment) Stop() error {
+	root := a.ext4.openRoot()
+	if root == nil {
+		return a.Detach(true)
+	}
+	defer root.Close()
+	go a.failWithoutServer()
+	resume, lost := a.pause()
+	if lost != nil {
+		a.deviceMu.Lock()
+		resume = a.deviceMu.Unlock
+	}
+	defer resume()
+	if a.isDone() {
+		return a.outcome
+	}
+	failure := a.session.Err() // This comes first, since closing the session ends it too.
+	lost = cmp.Or(failure, a.session.Close(), lost)
+	if lost != nil && !a.info.ReadOnly {
+		a.outcome = fmt.Errorf("the last writes to %s may not be durable: %w", a.opts.Dir, lost)
+	}
+	err := shutDownExt4(root)
+	_ = a.folder.listener.Close() // Other processes now find the attachment dead.
+	a.folder.unlock()
+	close(a.done)
+	return cmp.Or(a.outcome, err)
+}
+
 func (a *Attachment) isDone() bool {
 	select {
 	case <-a.done:

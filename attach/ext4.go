@@ -134,6 +134,12 @@ func (d device) unmount(lazy bool) error {
 	return nil
 }
 
+// shutDownExt4 makes every later call to a file system fail. It writes nothing back, so it cannot wait on the device.
+func shutDownExt4(root *os.File) error {
+	const iocShutdown, noLogFlush = 0x8004587d, 2 // EXT4_IOC_SHUTDOWN and its flag, in linux/ext4.h
+	return unix.IoctlSetPointerInt(int(root.Fd()), iocShutdown, noLogFlush)
+}
+
 // isOnTop reports whether a path leads to the device's file system.
 func (d device) isOnTop(path string) bool {
 	var at unix.Statx_t

@@ -11,7 +11,7 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// This file clears up after attachments whose processes have died.
+// This file clears up after attachments that have failed, or whose processes have died.
 
 // reclaiming is held through reclaim, so that a new attachment waits for a disk that another goroutine is freeing.
 var reclaiming sync.Mutex
@@ -26,6 +26,21 @@ func reclaim(ctx context.Context, c *client.Client, dir string) {
 			info, _ := f.read() // If it cannot be read, it is not known to be in the way.
 			inTheWay := dir != "" && info.Dir == dir
 			_, _ = f.clear(ctx, c, inTheWay, inTheWay) // A later attachment tries again.
+		}
+	}
+}
+
+// displace detaches a live process's attachment at dir, if that has failed or somebody has just unmounted it.
+func displace(ctx context.Context, c *client.Client, dir string) {
+	for _, f := range folders() {
+		info, err := f.read()
+		if err != nil || info.Dir != dir {
+			continue
+		}
+		// If any of this fails, the attachment is still in the way, and the caller says so.
+		info, err = describeMethod.Call(ctx, f.path, controlSocket, struct{}{})
+		if err == nil && (info.Error != "" || !info.IsMounted()) {
+			_, _ = Detach(ctx, c, info.Device, info.Error != "")
 		}
 	}
 }

@@ -289,3 +289,22 @@ func TestADeviceOutlastsAGetThatTakes45Seconds(t *testing.T) {
 	proxy.Delay.Store(0)
 	s.sh("cmp %s %s; echo more > %[1]s; coppice detach %[1]s", device, first.path("image"))
 }
+
+func TestAnExt4MountStaysCoveredWhenItsDaemonIsStoppedOrItsDeviceFails(t *testing.T) {
+	t.Parallel()
+	s := attaching(t).withBlockDisk("64M")
+	s.sh("coppice mount a m --fs ext4; echo unsynced > m/file")
+	pid := s.daemon().PID
+	s.sh("kill %d", pid)
+	s.awaitExit(pid)
+	s.fails("touch m/beneath", "Input/output error")
+	s.sh("coppice mount a m --fs ext4; grep unsynced m/file")
+
+	t.Log("a mount replaces one that has failed, and one that has just been unmounted")
+	s.sh(`coppice checkpoint a c; coppice rollback --force a@c
+		until coppice attachments | grep " $PWD/m .*failed"; do ls m > /dev/null || :; sleep 0.1; done
+		coppice mount a m --fs ext4; umount m; coppice mount a m --fs ext4; grep unsynced m/file`)
+
+	t.Log("mount(8) may ask for a mount that is there already")
+	s.sh(`ln -s "$(command -v coppice)" mount.coppice; ./mount.coppice a "$PWD/m" -o fs=ext4; coppice unmount m`)
+}

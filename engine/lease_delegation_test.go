@@ -152,6 +152,26 @@ func TestACheckpointFailsRatherThanMissADeadClientsChangesAndThenGoesOn(t *testi
 	})
 }
 
+func TestAMountThatReturnsLateLosesOnlyItsUnlinkedFiles(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		m := h.delegated()
+		temporary, log := m.create("temporary", "x"), m.create("log", "one")
+		require.NoError(t, errors.Join(m.Unlink(engine.Root, "temporary"), m.Sync()))
+		m.apart.Store(true)
+		require.NoError(t, temporary.Write([]byte("unsent"), 0, engine.WriteOptions{}))
+		must(temporary.SetAttr(engine.AttrChange{Size: new(int64(3))}))
+		must(m.Copy(temporary, 0, log, 0, 100))
+		require.NoError(t, log.Write([]byte(" two"), 3, engine.WriteOptions{}))
+		time.Sleep(2 * engine.LeaseTime)
+		require.NoError(t, h.Maintain())
+
+		m.apart.Store(false)
+		require.NoError(t, log.Sync())
+		require.ErrorIs(t, temporary.Sync(), engine.ErrStale)
+		require.Equal(t, "one two", h.read("log"))
+	})
+}
+
 func TestARestartedServerWaitsForADelegationThatIsLateToReconnect(t *testing.T) {
 	simulate(t, func(t *testing.T, h *host) {
 		m := h.delegated()

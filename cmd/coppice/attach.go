@@ -68,7 +68,7 @@ func (a *app) mountFS(cmd *cobra.Command, fs string, spec *coppicev1.Mount, flag
 
 func (a *app) attachWith(ctx context.Context, ref string, opts attach.Options, flags remoteFlags) (err error) {
 	opts.CacheSize = int64(flags.cache.size)
-	if opts.CacheDir, err = a.hostCacheDir(flags.cache); err != nil {
+	if opts.CacheDir, err = a.hostCacheDir(flags.cache, opts.Dir); err != nil {
 		return err
 	}
 	var info attach.Info

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -25,13 +26,13 @@ func (f *hostCacheFlags) addTo(cmd *cobra.Command) {
 }
 
 // hostCacheDir returns the folder that the flags choose, or an empty string for none. A server on this machine has the
-// data on its disk already.
-func (a *app) hostCacheDir(f hostCacheFlags) (string, error) {
+// data on its disk already. The mount point is empty for a device.
+func (a *app) hostCacheDir(f hostCacheFlags, mountPoint string) (string, error) {
 	switch {
 	case a.target.Server == "" || strings.EqualFold(strings.TrimSpace(f.dir), "off"):
 		return "", nil
 	case f.dir != "":
-		return absolute(f.dir)
+		return makeHostCacheDir(f.dir, mountPoint)
 	case os.Geteuid() == 0:
 		return "/var/cache/coppice", nil
 	}
@@ -39,4 +40,18 @@ func (a *app) hostCacheDir(f hostCacheFlags) (string, error) {
 		return filepath.Join(base, "coppice"), nil
 	}
 	return "", nil // The user has no home.
+}
+
+func makeHostCacheDir(given, mountPoint string) (string, error) {
+	dir, err := absolute(given)
+	if err != nil {
+		return "", err
+	}
+	if within, err := filepath.Rel(mountPoint, dir); err == nil && filepath.IsLocal(within) {
+		return "", usagef("--host-cache must not be inside the mount point")
+	}
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return "", fmt.Errorf("--host-cache cannot be used: %w", err)
+	}
+	return dir, nil
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -10,6 +11,8 @@ import (
 	"strings"
 
 	"github.com/spf13/pflag"
+
+	"github.com/coppicefs/coppice/attach"
 )
 
 // This file makes the program a helper of mount(8), which is how fstab and systemd's mount units reach it.
@@ -32,7 +35,7 @@ var (
 )
 
 // mountHelperArgs turns a helper's arguments into those of the mount command, and puts any token in the environment.
-// It returns no arguments if mount(8) only pretends to mount.
+// It returns no arguments if there is nothing to do.
 func mountHelperArgs(helperArgs []string) ([]string, error) {
 	flags := pflag.NewFlagSet("mount.coppice", pflag.ContinueOnError)
 	flags.SetOutput(io.Discard)
@@ -65,10 +68,19 @@ func mountHelperArgs(helperArgs []string) ([]string, error) {
 	if len(servers) > 0 {
 		args = append(args, "--server="+strings.Join(servers, ","))
 	}
-	if *fake {
+	if *fake || isAttachedAt(flags.Arg(0), flags.Arg(1)) {
 		return nil, nil
 	}
 	return append(append(args, "--"), flags.Args()...), nil
+}
+
+// isAttachedAt reports whether a disk's ext4 is mounted at dir already. 'mount -a' cannot tell, since the mount table
+// names the device.
+func isAttachedAt(ref, dir string) bool {
+	all, _ := attach.List(context.Background()) // The mount command reports any error.
+	return slices.ContainsFunc(all, func(info attach.Info) bool {
+		return info.Ref == ref && info.Dir == dir && info.Error == "" && info.IsMounted()
+	})
 }
 
 func useTokenFile(path string) error {

@@ -24,7 +24,7 @@ func (a *app) mountRemotely(ctx context.Context, wanted *coppicev1.Mount, flags 
 		Exclusive: wanted.GetExclusive(), Force: wanted.GetForce(), Privileged: wanted.GetPrivileged(),
 		Patience: flags.patience.Duration, CacheSize: int64(flags.cache.size),
 	}
-	if spec.CacheDir, err = a.hostCacheDir(flags.cache); err != nil {
+	if spec.CacheDir, err = a.hostCacheDir(flags.cache, spec.Dir); err != nil {
 		return err
 	}
 	if flags.foreground {

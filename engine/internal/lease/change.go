@@ -2,6 +2,7 @@ package lease
 
 import (
 	"cmp"
+	"errors"
 	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/record"
@@ -32,6 +33,8 @@ type Change struct {
 	Replay bool
 	// Delegated is set if the client has answered the change already.
 	Delegated bool
+	// Only is the inode that the change is about, if it changes no other and no name.
+	Only vfs.Ino
 
 	// Time is when the change was first made, and Others is how many edits other writers had made by then. Making the
 	// change sets them, but a replay or a delegated change must bring them.
@@ -41,6 +44,8 @@ type Change struct {
 	Edits int
 	// Orphaned is an inode that the change left with no name, and that stays until Forget.
 	Orphaned vfs.Ino
+	// Skipped is set if a replay had nothing to do, because its inode had no name and has been destroyed.
+	Skipped bool
 }
 
 // Apply runs one change to the session's files. Run returns what Results should give for a piecemeal change.
@@ -54,6 +59,9 @@ func (c *Conn) Apply(change *Change, run func() (uint64, error)) (err error) {
 	}
 	var result uint64
 	c.Session.Serve(&request{change, c.lease}, func() { result, err = run() })
+	if change.Replay && errors.Is(err, errs.ErrStale) && c.wasSwept(change) {
+		change.Skipped, err = true, nil
+	}
 	// A client keeps whatever it has answered until the lease's sequence has passed it, even if it changes nothing.
 	isKept := change.Delegated || change.Replay
 	if isKept && err == nil && (change.Piecemeal || change.Edits == 0) {
@@ -70,6 +78,21 @@ func (c *Conn) Apply(change *Change, run func() (uint64, error)) (err error) {
 		return cmp.Or(c.lease.Sync(), err)
 	}
 	return nil
+}
+
+// wasSwept reports whether a change's only inode is gone although nobody else has changed the volume. It then had no
+// name, and was destroyed when the lease lapsed. Whoever has it open finds it stale, and nobody else can miss it.
+func (c *Conn) wasSwept(change *Change) bool {
+	v := c.Session.Volume()
+	if change.Only == 0 || v.Link() != nil || c.Session.Err() != nil {
+		return false
+	}
+	if _, err := c.Session.Stat(change.Only); !errors.Is(err, errs.ErrStale) {
+		return false
+	}
+	v.RLock()
+	defer v.RUnlock()
+	return c.lease.othersEdits() == change.Others
 }
 
 // recordWhole records that a change is whole. It can be replayed if it was one edit, which nobody else's has

@@ -238,7 +238,7 @@ func (d *Daemon) attach(call context.Context, r DeviceRequest) (attach.Info, err
 	if err := call.Err(); err != nil {
 		return attach.Info{}, errors.Join(err, made.Detach(true))
 	}
-	d.hold(made, r.Target, func() error { return made.Detach(true) })
+	d.hold(made, r.Target, made.Stop)
 	return made.Info(), nil
 }
 

@@ -232,6 +232,6 @@ func Unmount(ctx context.Context, r *coppicev1.UnmountRequest) (*coppicev1.Unmou
 	case record.Closed:
 		return &coppicev1.UnmountResponse{Mount: record.Message()}, nil
 	}
-	return nil, connect.NewError(connect.CodeDataLoss, fmt.Errorf(
+	return nil, connect.NewWireError(connect.CodeDataLoss, fmt.Errorf(
 		"%s is unmounted, but its process had died, so writes that were not synced may not be durable", dir))
 }

@@ -250,7 +250,7 @@ func (d *Daemon) inherit(it item, files []*os.File) (start func(), err error) {
 		startDevice, err := attach.Inherit(c, it.State, files, d.Log)
 		return func() {
 			made := startDevice()
-			d.hold(made, it.Target, func() error { return made.Detach(true) })
+			d.hold(made, it.Target, made.Stop)
 		}, err
 	}
 	startMount, err := inheritMount(c, it.State, files)

@@ -55,7 +55,7 @@ func (c *connection) makeChange(lease *engine.Lease, r request, reply *wire.Repl
 		Sequence: step.GetSequence(), Awaited: step.GetAwaited(),
 		Piecemeal: r.GetOp() == wire.Op_OP_ALLOCATE || r.GetOp() == wire.Op_OP_COPY,
 		Replay:    step.GetReplay(), Delegated: r.GetStreamed(),
-		Time: time.Unix(0, step.GetUnixNano()), Others: step.GetOthers(),
+		Time: time.Unix(0, step.GetUnixNano()), Others: step.GetOthers(), Only: onlyInode(r),
 	}
 	reply.Era = lease.Era()
 	err := lease.Apply(change, func() (uint64, error) {
@@ -67,6 +67,15 @@ func (c *connection) makeChange(lease *engine.Lease, r request, reply *wire.Repl
 		}
 		return uint64(reply.GetCount()), err
 	})
+	if change.Skipped { // The client compares the outcome with the first.
+		reply.Attr, reply.Count = nil, 0
+		switch r.GetOp() {
+		case wire.Op_OP_SET_ATTR:
+			reply.Attr = &wire.Attr{Ino: r.GetAt().GetIno()}
+		case wire.Op_OP_COPY:
+			reply.Count = r.GetCount()
+		}
+	}
 	if err == nil && change.Edits > 0 {
 		reply.Step = &wire.Step{
 			Sequence: change.Sequence,
@@ -77,6 +86,16 @@ func (c *connection) makeChange(lease *engine.Lease, r request, reply *wire.Repl
 		reply.Orphaned = uint64(change.Orphaned)
 	}
 	return err
+}
+
+// onlyInode returns engine.Change.Only.
+func onlyInode(r request) engine.Ino {
+	switch r.GetOp() {
+	case wire.Op_OP_WRITE, wire.Op_OP_PUNCH, wire.Op_OP_ALLOCATE, wire.Op_OP_COPY, wire.Op_OP_SET_ATTR,
+		wire.Op_OP_SET_XATTR, wire.Op_OP_REMOVE_XATTR:
+		return r.GetAt().Inode()
+	}
+	return 0
 }
 
 func (c *connection) changeSession(lease *engine.Lease, r request, reply *wire.Reply) error {
