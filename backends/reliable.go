@@ -17,7 +17,8 @@ type Policy struct {
 	// Attempts limits the attempts at one call. The default is 6.
 	Attempts int
 	// Timeout bounds the first attempt, on top of the time that its bytes take at 256 KiB/s. It doubles after each
-	// attempt that times out, so a stall is cut short and a slow store still gets through. The default is 15 s.
+	// attempt that times out, so a stall is cut short and a slow store still gets through. The call fails once
+	// three have timed out. The default is 15 s.
 	Timeout time.Duration
 	// Observe, if set, is called after every attempt. It must be safe for concurrent use.
 	Observe func(Try)
@@ -25,6 +26,7 @@ type Policy struct {
 
 const (
 	slowestRate = 256 << 10
+	maxTimeouts = 3
 	firstDelay  = 100 * time.Millisecond
 	// throttledDelay is the shortest delay after ErrThrottled. R2 and GCS take one write to a key a second.
 	throttledDelay = time.Second
@@ -66,8 +68,11 @@ type call struct {
 func (r *Reliable) do(ctx context.Context, c call) error {
 	timeout := r.policy.Timeout + time.Duration(c.size/slowestRate)*time.Second
 	delays := backoff.Backoff{First: firstDelay, Max: longestDelay, Jitter: true}
-	for attempt := 1; ; attempt++ {
+	for attempt, timeouts := 1, 0; ; attempt++ {
 		err := r.attempt(ctx, c, timeout)
+		if errors.Is(err, errTimedOut) {
+			timeouts++
+		}
 		switch {
 		case err == nil:
 			return nil
@@ -75,7 +80,7 @@ func (r *Reliable) do(ctx context.Context, c call) error {
 			return ctx.Err()
 		case Permanent(err):
 			return fmt.Errorf("%s %q: %w", c.verb, c.key, err)
-		case attempt >= r.policy.Attempts:
+		case attempt >= r.policy.Attempts || timeouts == maxTimeouts:
 			return fmt.Errorf("%s %q: after %d tries: %w", c.verb, c.key, attempt, err)
 		case errors.Is(err, errTimedOut):
 			timeout *= 2

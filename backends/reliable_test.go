@@ -106,6 +106,11 @@ func TestAStalledPutIsTriedAgainAndASlowGetStillEnds(t *testing.T) {
 			{Verb: "get", Time: 15 * time.Second, Failed: true}, {Verb: "get", Time: 30 * time.Second, Failed: true},
 			{Verb: "get", Time: f.getTime, Bytes: 7},
 		}, tries)
+
+		f.getTime, began = time.Hour, time.Now()
+		_, err = b.Get(t.Context(), "key", 0, make([]byte, 100))
+		require.ErrorContains(t, err, "did not answer in time")
+		require.Less(t, time.Since(began), 2*time.Minute)
 	})
 }
 

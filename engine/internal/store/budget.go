@@ -69,7 +69,8 @@ func (s *Store) sizeCaches(keepFlushed bool) {
 	}
 	before, resident := s.neededSegments()
 	s.writers.forgetBefore(s.wholeSegments(before))
-	if keepFlushed {
+	isAllOnHost := s.wantsResident() && len(s.tenantBuckets()) == 0 // Flushed segments then cache nothing.
+	if keepFlushed && !isAllOnHost {
 		before -= s.wholeSegments(max(0, budget-s.cache.PinnedSpace()) / 2)
 	}
 	s.trimJournal(set, before, resident)

@@ -90,4 +90,3 @@ func (r *Reader) Payload(p []byte) error {
 	_, err := io.ReadFull(r.in, p)
 	return err
 }
-

@@ -109,7 +109,7 @@ func runMember(ctx context.Context, n *node, opts engine.Options) (err error) {
 	n.close()
 	m.replica.Retire()
 	stopListening()
-	return errors.Join(err, listeners.Wait())
+	return errors.Join(err, awaitListeners(listeners, m.replica))
 }
 
 func (m *member) restoreMounts(ctx context.Context) error {

@@ -10,6 +10,7 @@ package node
 import (
 	"context"
 	"errors"
+	"io"
 	"log/slog"
 	"net/http"
 	"os"
@@ -131,7 +132,18 @@ func (n *node) runSingle(ctx context.Context, opts engine.Options) (err error) {
 	n.pauseSandboxes()
 	n.close()
 	stopListening()
-	return errors.Join(err, listeners.Wait())
+	return errors.Join(err, awaitListeners(listeners, e))
+}
+
+// requestGrace is how long a stop lets requests go on. Closing the store then fails any that are waiting for a bucket.
+const requestGrace = 5 * time.Second
+
+// awaitListeners waits for listeners that have been told to stop. The caller must close the store too, which reports
+// the outcome.
+func awaitListeners(listeners *errgroup.Group, store io.Closer) error {
+	overdue := time.AfterFunc(requestGrace, func() { _ = store.Close() })
+	defer overdue.Stop()
+	return listeners.Wait()
 }
 
 func (n *node) serveUntil(ctx context.Context) {
