@@ -26,22 +26,29 @@ import (
 // model's outcome, and each checkpoint must hold every change that had returned. Only a client whose lease has expired
 // may lose changes, and only the last ones that it has not synced.
 func TestClusterHistoriesOfADelegatedDiskMatchTheModel(t *testing.T) {
-	engine.ForEachClusterSeed(t, func(t *testing.T, seed uint64) {
-		h := &delegatedHistory{t: t, cluster: engine.StartSimulation(t, seed, nil), rng: rand.New(rand.NewPCG(seed, 0))}
-		must(h.cluster.Leader().Create(t.Context(), "a", engine.CreateOptions{}))
-		defer h.background.Wait()
-		h.settleOn(engine.NewModelTree())
-		h.mount()
-		defer func() { assert.NoError(t, h.client.Close()) }()
+	engine.ForEachClusterSeed(t, runDelegatedHistory)
+}
 
-		require.NoError(t, h.cluster.Run(h.work))
-		require.NoError(t, h.client.Sync())
-		h.cluster.CheckVoters()
-		require.Equal(t, h.model.Describe(), h.describe(""))
-		for _, saved := range h.checkpoints {
-			require.Equal(t, saved.model.Describe(), h.describe(saved.name), "checkpoint %s", saved.name)
-		}
-	})
+// In this history, the leader notices a wiped node while the cluster is between two sets of voters.
+func TestAWipedNodeRejoinsDuringAChangeOfVoters(t *testing.T) {
+	engine.ForClusterSeed(t, 851, runDelegatedHistory)
+}
+
+func runDelegatedHistory(t *testing.T, seed uint64) {
+	h := &delegatedHistory{t: t, cluster: engine.StartSimulation(t, seed, nil), rng: rand.New(rand.NewPCG(seed, 0))}
+	must(h.cluster.Leader().Create(t.Context(), "a", engine.CreateOptions{}))
+	defer h.background.Wait()
+	h.settleOn(engine.NewModelTree())
+	h.mount()
+	defer func() { assert.NoError(t, h.client.Close()) }()
+
+	require.NoError(t, h.cluster.Run(h.work))
+	require.NoError(t, h.client.Sync())
+	h.cluster.CheckVoters()
+	require.Equal(t, h.model.Describe(), h.describe(""))
+	for _, saved := range h.checkpoints {
+		require.Equal(t, saved.model.Describe(), h.describe(saved.name), "checkpoint %s", saved.name)
+	}
 }
 
 type delegatedHistory struct {

@@ -42,8 +42,13 @@ func TestClusterHistoriesLoseNothingAndAreLinearizable(t *testing.T) {
 // ForEachClusterSeed runs one subtest for each seed, with a fake clock and seeded randomness.
 func ForEachClusterSeed(t *testing.T, test func(t *testing.T, seed uint64)) {
 	for seed := *firstSeed; seed < *firstSeed+*clusterSeeds; seed++ {
-		runSeeded(t, seed, func(t *testing.T) { test(t, seed) })
+		ForClusterSeed(t, seed, test)
 	}
+}
+
+// ForClusterSeed is ForEachClusterSeed for one seed.
+func ForClusterSeed(t *testing.T, seed uint64, test func(t *testing.T, seed uint64)) {
+	runSeeded(t, seed, func(t *testing.T) { test(t, seed) })
 }
 
 // runSeeded also seeds crypto/rand, from which Raft draws its election timeouts, and uses one processor, so that

@@ -74,6 +74,18 @@ func TestASlowWritersDataStaysInItsSegmentsToo(t *testing.T) {
 	require.Empty(t, f.damage())
 }
 
+func TestWithNoBucketDeadSegmentsAreNotKeptAsACache(t *testing.T) {
+	f, _ := withResidentFile(t)
+	s := f.files("a")
+	require.NoError(t, s.Unlink(Root, "file"))
+	f.restart()
+	f.mustFlush()
+	require.NoError(t, f.store.Clean(t.Context()))
+	f.mustFlush()
+	require.NoError(t, f.store.Maintain())
+	require.Less(t, f.journalBytes(), mebibyte)
+}
+
 func TestCleaningDeletesDeadSegmentsAndPacksSparseOnes(t *testing.T) {
 	const piece = 16 << 10
 	f := newFixture(t)

@@ -195,11 +195,17 @@ func (t *Term) reconcileMembers() {
 			defer func() { target = t.applied }()
 			return t.nextStep(members, max(target, t.opening.Index)), nil
 		})
-		if round%10 == 0 {
+		if round%10 == 0 && !t.isJoint() { // These would wait for joint consensus to end, which only this loop can do.
 			t.replaceWiped()
 			t.raiseFormat()
 		}
 	}
+}
+
+func (t *Term) isJoint() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.members.joint()
 }
 
 // nextStep returns the next member list on the way to the wanted one, or nil if there is nothing to do yet.
