@@ -104,7 +104,10 @@ func (h *handler) Tmpfile(cancel <-chan struct{}, in *gofuse.CreateIn, out *gofu
 }
 
 func (h *handler) Release(_ <-chan struct{}, in *gofuse.ReleaseIn) {
-	h.with(in.Fh, func(f *openFile) error { return f.Close() })
+	h.with(in.Fh, func(f *openFile) error {
+		f.releasing.Store(true)
+		return f.Close()
+	})
 	h.files.remove(in.Fh)
 }
 

@@ -3,6 +3,7 @@ package fuse
 import (
 	"sync"
 	"sync/atomic"
+	"time"
 
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 
@@ -13,6 +14,8 @@ type openFile struct {
 	vfs.File
 	ino    vfs.Ino
 	locked atomic.Bool // a lock was taken through it
+	// releasing is set once the kernel has reported the file's last close.
+	releasing atomic.Bool
 	// cached is set if the file is known to use the page cache. The kernel then clears setuid bits before a write.
 	cached bool
 }
@@ -57,13 +60,25 @@ func (t *fileTable) markClosing(f *openFile) {
 	t.closing[f] = struct{}{}
 }
 
-func (t *fileTable) isClosing(ino vfs.Ino) bool {
+// isClosing reports whether a file that may have locks on an inode may be closing, and whether one certainly is.
+func (t *fileTable) isClosing(ino vfs.Ino) (maybe, certainly bool) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	for f := range t.closing {
 		if f.ino == ino {
-			return true
+			maybe, certainly = true, certainly || f.releasing.Load()
 		}
 	}
-	return false
+	return maybe, certainly
+}
+
+// awaitClosed waits for an inode's closing files to drop their locks. It gives up after grace on those that the kernel
+// has not released, since they may still be open through another descriptor.
+func (t *fileTable) awaitClosed(ino vfs.Ino, grace time.Duration) {
+	for began := time.Now(); ; time.Sleep(time.Millisecond) {
+		maybe, certainly := t.isClosing(ino)
+		if !maybe || !certainly && time.Since(began) >= grace {
+			return
+		}
+	}
 }

@@ -33,7 +33,12 @@ func lockOf(in *gofuse.LkIn) vfs.Lock {
 
 func (h *handler) GetLk(_ <-chan struct{}, in *gofuse.LkIn, out *gofuse.LkOut) gofuse.Status {
 	return h.with(in.Fh, func(f *openFile) error {
-		l, _, err := f.TestLock(lockOf(in))
+		closing, _ := h.files.isClosing(f.ino)
+		l, held, err := f.TestLock(lockOf(in))
+		if held && closing {
+			h.files.awaitClosed(f.ino, releaseGrace)
+			l, _, err = f.TestLock(lockOf(in))
+		}
 		out.Lk = gofuse.FileLock{Typ: lockTypes[l.Mode], Start: uint64(l.First), End: uint64(l.Last), Pid: l.PID}
 		return err
 	})
@@ -42,9 +47,9 @@ func (h *handler) GetLk(_ <-chan struct{}, in *gofuse.LkIn, out *gofuse.LkOut) g
 func (h *handler) SetLk(_ <-chan struct{}, in *gofuse.LkIn) gofuse.Status {
 	return h.with(in.Fh, func(f *openFile) error {
 		f.locked.Store(true)
-		closing := h.files.isClosing(f.ino) || h.fs.Shared() // Another mount does not announce its closes.
+		closing, _ := h.files.isClosing(f.ino)
 		err := f.TryLock(lockOf(in))
-		if !errors.Is(err, vfs.ErrLocked) || !closing {
+		if !errors.Is(err, vfs.ErrLocked) || !closing && !h.fs.Shared() { // Another mount does not announce its closes.
 			return err
 		}
 		grace, cancel := context.WithTimeout(context.Background(), releaseGrace)
@@ -52,7 +57,11 @@ func (h *handler) SetLk(_ <-chan struct{}, in *gofuse.LkIn) gofuse.Status {
 		if f.Lock(grace, lockOf(in)) == nil {
 			return nil
 		}
-		return err
+		if !closing {
+			return err
+		}
+		h.files.awaitClosed(f.ino, 0)
+		return f.TryLock(lockOf(in))
 	})
 }
 
