@@ -32,8 +32,8 @@ func (a *Attachment) Detach(force bool) error {
 	return a.tearDown(!force)
 }
 
-// Stop is for a process that must exit. It is a forced Detach, except that a mounted ext4 stays in place and fails every
-// call, so that nothing is written to the directory beneath. The next Attach or Detach there clears it.
+// Stop is for a process that must exit. It is a forced Detach, except that a mounted ext4 stays in place and fails
+// every call, so that nothing is written to the directory beneath. The next Attach or Detach there clears it.
 func (a *Attachment) Stop() error {
 	root := a.ext4.openRoot()
 	if root == nil {

@@ -14,8 +14,8 @@ import (
 )
 
 // Image is an attachment with no device, for a process that reads and writes a block disk itself. It needs no root, and
-// outlasts the server as a device does, but fails at once if the quota or the journal is full. It is safe for concurrent
-// use.
+// outlasts the server as a device does, but fails at once if the quota or the journal is full. It is safe for
+// concurrent use.
 type Image struct {
 	session *remote.Device
 	file    vfs.File

@@ -107,7 +107,8 @@ func distantSyncs(_ *run, d *distant) {
 	checkpoint := func(int) { must(far.CreateCheckpoint(d.ctx, &coppicev1.CreateCheckpointRequest{Disk: "files"})) }
 
 	syncHost()
-	took := interleave(*rounds, medianOf(roundTrip), replicated, medianOf(onMount), medianOf(onExt4), medianOf(checkpoint))
+	took := interleave(*rounds, medianOf(roundTrip), replicated,
+		medianOf(onMount), medianOf(onExt4), medianOf(checkpoint))
 	floor := took[0].mapped(func(trip float64) float64 { return trip + took[1].median() })
 	figure{"4 KiB write and fsync", ms, took[2], "a round trip and a replicated sync", floor}.ratioAtMost(1.2)
 	figure{"The same on --fs ext4", ms, took[3], "a round trip", took[0]}.ratioAtMost(3)
@@ -141,7 +142,8 @@ func distantLargeFiles(_ *run, d *distant) {
 		slower = replicated
 	}
 	figure{
-		"Write a large file, with its fsync", mibPerSec, all[coppiceName][largeSynced], slower, all[slower][largeSynced],
+		"Write a large file, with its fsync", mibPerSec, all[coppiceName][largeSynced],
+		slower, all[slower][largeSynced],
 	}.ratioAtLeast(0.7)
 	all.figure(largeRead, mibPerSec, plain).ratioAtLeast(0.7)
 }

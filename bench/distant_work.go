@@ -26,7 +26,8 @@ func (r *run) npmPackages(archive string) (packages []string) {
 	root := r.path("packages")
 	check(os.Mkdir(root, 0o755))
 	r.exec("tar", "-C", root, "-xf", archive)
-	for i, folder := range strings.Fields(string(r.exec("find", root, "-mindepth", "3", "-maxdepth", "3", "-type", "d"))) {
+	folders := r.exec("find", root, "-mindepth", "3", "-maxdepth", "3", "-type", "d")
+	for i, folder := range strings.Fields(string(folders)) {
 		manifest := fmt.Sprintf(`{"name": "package-%d", "version": "1.0.0"}`, i)
 		check(os.WriteFile(filepath.Join(folder, "package.json"), []byte(manifest), 0o644))
 		packages = append(packages, folder+".tgz")
@@ -49,7 +50,9 @@ func (r *run) agentJobs() []directoryJob {
 				"--cache", r.path("npm-cache"), "--prefix", dir + "/project",
 			}, packages...)...)
 		}},
-		{"rm -r of all that", func(dir string) { r.exec("rm", "-rf", dir+"/src", dir+"/.git", dir+"/venv", dir+"/project") }},
+		{"rm -r of all that", func(dir string) {
+			r.exec("rm", "-rf", dir+"/src", dir+"/.git", dir+"/venv", dir+"/project")
+		}},
 	}
 }
 

@@ -47,8 +47,8 @@ func (s *bucketRun) mountS3FS(prefix, dir string) (unmount func()) {
 			s.path("peer"))
 }
 
-// mountJuiceFS mounts JuiceFS on a database and a MinIO of its own. Unless delay is zero, it delays the traffic to MinIO in
-// each direction. With --writeback it uploads in the background, as Coppice does.
+// mountJuiceFS mounts JuiceFS on a database and a MinIO of its own. Unless delay is zero, it delays the traffic to
+// MinIO in each direction. With --writeback it uploads in the background, as Coppice does.
 func (r *run) mountJuiceFS(dir, meta string, delay time.Duration) (unmount func()) {
 	useMinIOCredentials()
 	check(os.MkdirAll(r.path("peer"), 0o755))

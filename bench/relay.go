@@ -64,7 +64,8 @@ func copyDelayed(to, from net.Conn, delay time.Duration, count *atomic.Int64) {
 	}
 }
 
-// dialEcho returns a connection through a relay to a server that reads pieces of one size, and answers each with a byte.
+// dialEcho returns a connection through a relay to a server that reads pieces of one size, and answers each with a
+// byte.
 func dialEcho(delay time.Duration, size int64) (conn net.Conn, stop func()) {
 	server := must(net.Listen("tcp", "127.0.0.1:0"))
 	go func() {

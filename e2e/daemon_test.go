@@ -320,7 +320,8 @@ func TestADeviceAndExt4RunThroughUpgradesOfTheDaemon(t *testing.T) {
 	t.Parallel()
 	need(t, "fio")
 	s := attaching(t).withBlockDisk("32M")
-	device := s.sh("coppice create b --block 128M > /dev/null; coppice mount b m --fs ext4 > /dev/null; coppice attach a")
+	device := s.sh("coppice create b --block 128M > /dev/null; coppice mount b m --fs ext4 > /dev/null; " +
+		"coppice attach a")
 	job := "fio --name=v --filename=" + device + " --direct=1 --ioengine=libaio --iodepth=16 --rw=randwrite " +
 		"--bsrange=512-256k --verify=crc32c --verify_fatal=1"
 	verify := s.blocked("until [ -e enough ]; do " + job + " --fsync=100 --end_fsync=1; done")
@@ -383,7 +384,8 @@ work %[1]s/bad coppice server=http://%[2]s,token-file=%[1]s/token,noexec,noauto 
 		trap 'umount rw ro ext4' EXIT
 		echo kept > rw/file; sync rw; cat ro/file; touch ext4/file; grep -c " $PWD/" /proc/mounts
 		if touch ro/other 2> /dev/null || mount --fstab fstab bad 2> refusal; then false; fi`), 0o644))
-	s.sh("coppice create vm --block 64M; mkdir rw ro ext4 bad sbin; ln -s %s/coppice sbin/mount.coppice; echo %s > token",
+	s.sh("coppice create vm --block 64M; mkdir rw ro ext4 bad sbin; "+
+		"ln -s %s/coppice sbin/mount.coppice; echo %s > token",
 		binDir, s.token)
 	require.Equal(t, "kept\n3", s.sh("unshare --mount bash boot.sh | grep -v ^Mounted"))
 	require.Contains(t, s.sh("cat refusal"), `"noexec" is not a mount option`)

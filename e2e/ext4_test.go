@@ -59,7 +59,8 @@ func TestACLsWorkAsOnExt4(t *testing.T) {
 			attempt $nobody touch shared/dir/theirs; setfacl -k shared; setfacl -k shared; touch shared/later
 			touch setgid; chown 65534:77 setgid; chmod 2755 setgid; attempt $nobody setfacl -m u:1:r setgid
 			attempt $nobody setfacl -m u:65534:rwx copy
-			for path in $(find . -mindepth 1 ! -name lost+found | sort); do stat -c '%a %n' $path; getfacl -n $path; done`)
+			for path in $(find . -mindepth 1 ! -name lost+found | sort); do
+				stat -c '%a %n' $path; getfacl -n $path; done`)
 		require.Contains(t, output, "cat file: secret\ndone")
 		s.fails("setfacl -m $(seq -s , -f u:%g:r 128) work/file", "Argument list too long")
 	})

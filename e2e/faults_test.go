@@ -104,7 +104,6 @@ func TestEverythingSyncedSurvivesAPowerCutUnderExt4(t *testing.T) {
 		outer.loopMount(fmt.Sprintf("cut-%d/disk.img", cut), fmt.Sprint("after-", cut))
 		after := newSite(t)
 		after.data = outer.path(fmt.Sprintf("after-%d/data", cut))
-		after.sh("rm -f $COPPICE_DATA/mounts.json")
 		after.start()
 		after.sh("coppice check; coppice mount work work")
 		got := string(must(os.ReadFile(after.path("work/log"))))

@@ -79,7 +79,9 @@ func newSite(t *testing.T) *site {
 				t.Error(err)
 			}
 		}
-		launch.RemoveMounts(func(r mountd.Record) bool { return r.DataDir != "" && strings.HasPrefix(r.Dir, s.dir+"/") })
+		launch.RemoveMounts(func(r mountd.Record) bool {
+			return r.DataDir != "" && strings.HasPrefix(r.Dir, s.dir+"/")
+		})
 		for _, m := range must(mountinfo.GetMounts(mountinfo.PrefixFilter(s.dir))) {
 			t.Errorf("%s was left mounted (unmounting: %v)", m.Mountpoint, unix.Unmount(m.Mountpoint, unix.MNT_DETACH))
 		}

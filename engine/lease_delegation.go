@@ -12,8 +12,8 @@ import (
 // of the disk's keys, and sends each afterwards as a Change that is Delegated.
 
 type (
-	// Grant is what a client needs to use a delegation: the disk's NextIno, Era and Size, the Others of its changes, and
-	// its first Credit.
+	// Grant is what a client needs to use a delegation: the disk's NextIno, Era and Size, the Others of its changes,
+	// and its first Credit.
 	Grant = lease.Grant
 	// Demand asks a client with a delegation to send its changes, and then the number Drain. If Recall is set, it must
 	// return the delegation.

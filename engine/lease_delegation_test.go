@@ -79,7 +79,8 @@ func TestWhateverReadsADelegatedDiskHasEveryChangeThatReturned(t *testing.T) {
 			return content(must(s.Open(must(s.Resolve("file")).Ino, false)))
 		},
 		"S3": func(h *host) string {
-			object := must(must(h.OpenObjects(h.t.Context(), engine.Ref{Disk: "a"})).Open(engine.ObjectRef{Key: "file"}))
+			objects := must(h.OpenObjects(h.t.Context(), engine.Ref{Disk: "a"}))
+			object := must(objects.Open(engine.ObjectRef{Key: "file"}))
 			defer object.Close()
 			return content(object)
 		},
@@ -225,7 +226,8 @@ func TestAnS3WriteRecallsTheDelegationAndTheMountSeesIt(t *testing.T) {
 		m := h.delegated()
 		m.create("file", "unsent")
 		objects := must(h.OpenObjects(t.Context(), engine.Ref{Disk: "a"}))
-		must(objects.Put(engine.NewObject{Key: "file"}, must(objects.Stage(strings.NewReader("from S3"), 7, io.Discard))))
+		body := must(objects.Stage(strings.NewReader("from S3"), 7, io.Discard))
+		must(objects.Put(engine.NewObject{Key: "file"}, body))
 		require.Equal(t, "from S3", content(m.open("file")))
 		require.False(t, m.isDelegated())
 		time.Sleep(3 * time.Second)

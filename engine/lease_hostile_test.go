@@ -59,7 +59,8 @@ func (c *bareClient) stream(r *wire.Request, payload []byte, sequence uint64) bo
 
 func makeRequest(name string) *wire.Request {
 	return &wire.Request{
-		Op: wire.Op_OP_MAKE, At: &wire.Place{Ino: uint64(engine.Root), Name: []byte(name)}, Spec: &wire.Spec{Mode: 0o644},
+		Op: wire.Op_OP_MAKE, At: &wire.Place{Ino: uint64(engine.Root), Name: []byte(name)},
+		Spec: &wire.Spec{Mode: 0o644},
 	}
 }
 

@@ -49,7 +49,8 @@ type modelStep struct {
 func (m ModelTree) Step(fs vfs.FileSystem, rng *rand.Rand) error {
 	s := modelStep{m.modelFS, fs, rng}
 	existing := s.pick(func(string) bool { return true })
-	fresh := s.pick(func(p string) bool { return m.node(p).isDir() && len(p) < 6 }) + "/" + string(rune('a'+rng.IntN(4)))
+	folder := s.pick(func(p string) bool { return m.node(p).isDir() && len(p) < 6 })
+	fresh := folder + "/" + string(rune('a'+rng.IntN(4)))
 	switch choice := rng.IntN(16); {
 	case choice < 4 || existing == "":
 		return s.make(fresh)

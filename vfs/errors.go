@@ -14,8 +14,8 @@ var (
 	ErrBusy = errs.ErrBusy
 	// ErrTryRunning means that a running try could undo the change, so it was not made. It can be made again later.
 	ErrTryRunning = errs.ErrTryRunning
-	// ErrNotDrained means that the disk is delegated to a client which has not sent its writes, so nothing was done. The
-	// call can be made again.
+	// ErrNotDrained means that the disk is delegated to a client which has not sent its writes, so nothing was done.
+	// The call can be made again.
 	ErrNotDrained = errs.ErrNotDrained
 	// ErrReadOnly means that the handle cannot write.
 	ErrReadOnly = errs.ErrReadOnly

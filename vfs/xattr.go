@@ -4,8 +4,8 @@ import "encoding/binary"
 
 // These are the extended attributes that a file system enforces, and does not merely store.
 const (
-	// AccessACL is an inode's POSIX ACL, in Linux's form. Setting it sets the mode too, and a change of mode changes it.
-	// As with a mode, it is a mount's kernel that checks it.
+	// AccessACL is an inode's POSIX ACL, in Linux's form. Setting it sets the mode too, and a change of mode changes
+	// it. As with a mode, it is a mount's kernel that checks it.
 	AccessACL = "system.posix_acl_access"
 	// DefaultACL is the POSIX ACL that a directory passes on to new inodes.
 	DefaultACL = "system.posix_acl_default"
@@ -21,10 +21,11 @@ const (
 	XattrAny XattrMode = iota
 	XattrCreate
 	XattrReplace
-	// XattrEnforced is XattrAny for an ACL or for flags. A server that is too old to enforce those refuses this mode with
-	// ErrInvalid, where it would store the attribute with any of the others.
+	// XattrEnforced is XattrAny for an ACL or for flags. A server that is too old to enforce those refuses this mode
+	// with ErrInvalid, where it would store the attribute with any of the others.
 	XattrEnforced
-	// XattrDropSetGID is XattrEnforced, and also clears the setgid bit. An ACL from outside the file's group must do so.
+	// XattrDropSetGID is XattrEnforced, and also clears the setgid bit. An ACL from outside the file's group must do
+	// so.
 	XattrDropSetGID
 )
 

@@ -62,8 +62,8 @@ func (a *app) daemonRun() *cobra.Command {
 	return a.takes(&cobra.Command{
 		Use:   "run",
 		Short: "Run the daemon in the foreground, as a service does",
-		Long: `Runs the daemon in the foreground, where it stays even with nothing to serve. On SIGTERM or Ctrl-C it makes
-every write durable, detaches its devices, and leaves its mounts failing until they are mounted again or unmounted.`,
+		Long: `Runs the daemon in the foreground, where it stays even with nothing to serve. On SIGTERM or Ctrl-C it
+makes every write durable, detaches its devices, and leaves its mounts failing until they are mounted again or unmounted.`,
 		Example: "  coppice daemon run",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			d := a.newDaemon()
@@ -95,7 +95,8 @@ func (a *app) printDaemon(ctx context.Context) error {
 	})
 }
 
-// heapBallast keeps a daemon with a small heap from collecting it constantly. It is never touched, so it takes no memory.
+// heapBallast keeps a daemon with a small heap from collecting it constantly. It is never touched, so it takes no
+// memory.
 var heapBallast []byte //nolint:unused // Only the collector looks at it.
 
 // newDaemon also prepares this process to be the daemon.

@@ -20,7 +20,8 @@ func (f *hostCacheFlags) addTo(cmd *cobra.Command) {
 	flags := pflag.NewFlagSet("", pflag.ContinueOnError)
 	flags.StringVar(&f.dir, "host-cache", "", "with --server, keep data that has been read in this `directory`, "+
 		"or only in memory if it is 'off' (default /var/cache/coppice for root, otherwise ~/.cache/coppice)")
-	flags.Var(&f.size, "host-cache-size", "the most that the host cache holds (default a tenth of its disk, up to 10GiB)")
+	flags.Var(&f.size, "host-cache-size",
+		"the most that the host cache holds (default a tenth of its disk, up to 10GiB)")
 	fromEnvironment(flags)
 	cmd.Flags().AddFlagSet(flags)
 }

@@ -39,7 +39,8 @@ func warnOfDroppedACLs(imported result.Imported) {
 			outcome += "; new files in it will follow the umask"
 		}
 		kinds := strings.Join(d.Kinds, " and ")
-		warn(fmt.Errorf("the %s ACL of %q, since disks store only POSIX ACLs, of up to %d entries whose names are known "+
+		warn(fmt.Errorf("the %s ACL of %q, since disks store only POSIX ACLs, of up to %d entries "+
+			"whose names are known "+
 			"here; %s", kinds, d.Path, acl.MaxEntries, outcome))
 	}
 	if imported.DroppedACLCount > mostNamed {

@@ -62,7 +62,8 @@ func mountHelperArgs(helperArgs []string) ([]string, error) {
 			args = append(args, switchOptions[option])
 		case !*sloppy && !slices.Contains(ignoredOptions, name) && !strings.HasPrefix(strings.ToLower(name), "x-"):
 			return nil, fmt.Errorf("%q is not a mount option of Coppice; its options are server=, token-file=, ca=, "+
-				"tenant=, data=, patience=, fs=, host-cache=, host-cache-size=, ro, exclusive, privileged and insecure", name)
+				"tenant=, data=, patience=, fs=, host-cache=, host-cache-size=, "+
+				"ro, exclusive, privileged and insecure", name)
 		}
 	}
 	if len(servers) > 0 {

@@ -78,8 +78,8 @@ func (f *File) Locate(offset, n int64, limit int) (Location, error) {
 }
 
 // ReadExtent fills p from an offset of a file, and reports true, if the file has those bytes at an address. Unless it
-// may wait, it also reports false for bytes that are only in a bucket. The bytes at an address never change, so the read
-// needs no quorum.
+// may wait, it also reports false for bytes that are only in a bucket. The bytes at an address never change, so the
+// read needs no quorum.
 func (s *Session) ReadExtent(p []byte, ino vfs.Ino, offset int64, addr address.Addr, wait bool) (bool, error) {
 	n := int64(len(p))
 	if err := filesys.CheckSpan(offset, n); err != nil {

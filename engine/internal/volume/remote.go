@@ -36,8 +36,8 @@ type Remote interface {
 type Request interface {
 	// IsReplay reports whether the change was made before, and lost.
 	IsReplay() bool
-	// Overdraw reports whether a change that adds n bytes may use the reserves, because the client was promised room for
-	// it and has answered it already.
+	// Overdraw reports whether a change that adds n bytes may use the reserves, because the client was promised room
+	// for it and has answered it already.
 	Overdraw(n int64) bool
 	// BeginEdit is called before each operation runs, and may refuse it.
 	BeginEdit(*filesys.Txn) error

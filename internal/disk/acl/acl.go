@@ -1,7 +1,8 @@
 // Package acl reads and writes POSIX access control lists, in the form that Linux gives them as extended attributes.
 //
 // Three entries of a file's ACL are also the three groups of bits in its mode: those of the owner, of others, and of
-// the mask. An ACL that names no user or group may have no mask, and the entry of the owning group then takes its place.
+// the mask. An ACL that names no user or group may have no mask, and the entry of the owning group then takes its
+// place.
 package acl
 
 import (

@@ -143,7 +143,8 @@ func (c Content) checkRoom(from, to int64) error {
 	t := c.t
 	unwritten, holes := to-from, to-from
 	fits := func() bool {
-		return (unwritten == 0 || t.Tree.Mapped()+unwritten <= t.Limit) && (holes == 0 || c.n.Allocated+holes <= t.Limit)
+		return (unwritten == 0 || t.Tree.Mapped()+unwritten <= t.Limit) &&
+			(holes == 0 || c.n.Allocated+holes <= t.Limit)
 	}
 	if t.Limit == 0 || fits() {
 		return nil

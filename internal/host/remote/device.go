@@ -19,8 +19,8 @@ import (
 //
 // A kernel forgets a write that has failed, and a file system goes on from there. So where a mount's call would give up
 // and leave the next to try again, a Device fails for good: at a call that takes longer than Options.Patience, and at
-// a change or a sync that fails. The disk is then as a power cut would have left it. A change for which the quota or the
-// journal has no room waits, within the same patience.
+// a change or a sync that fails. The disk is then as a power cut would have left it. A change for which the quota or
+// the journal has no room waits, within the same patience.
 type Device struct {
 	*session
 	patience time.Duration

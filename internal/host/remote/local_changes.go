@@ -66,7 +66,7 @@ func (d *delegation) changeFiles(c *change) error {
 		return nil
 	}
 	cost := int64(opCost + len(c.payload))
-	if d.grant.GetSize() > 0 { // What a file shares or allocates counts against the disk's size, though it is not stored.
+	if d.grant.GetSize() > 0 { // What a file shares or allocates counts against the disk's size too.
 		cost += min(r.GetCount(), filesys.MaxFileSize)
 	}
 	if err := d.stream(c, reply, t.Now.UnixNano(), cost); err != nil {

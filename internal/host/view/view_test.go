@@ -195,5 +195,6 @@ func TestAViewRefusesKeysThatAreOutOfOrder(t *testing.T) {
 	var items tree.Batch
 	items.Put(tree.Item{Key: []byte("b")})
 	items.Put(tree.Item{Key: []byte("a")})
-	require.ErrorContains(t, view.New(2).Learn(tree.KeyRange{From: []byte("a"), To: []byte("c")}, items), "out of order")
+	keys := tree.KeyRange{From: []byte("a"), To: []byte("c")}
+	require.ErrorContains(t, view.New(2).Learn(keys, items), "out of order")
 }

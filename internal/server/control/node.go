@@ -49,7 +49,8 @@ func (s nodeService) Flush(ctx context.Context, r *coppicev1.FlushRequest) (*cop
 	began := timestamppb.Now()
 	err := caller(ctx).WriteBack(ctx, r.GetDisk())
 	// If a linked bucket or a client failed, flush all the same, so that what the store has is safe in its bucket.
-	isPartial := errors.Is(err, engine.ErrBucket) || errors.Is(err, engine.ErrBusy) || errors.Is(err, engine.ErrNotDrained)
+	isPartial := errors.Is(err, engine.ErrBucket) || errors.Is(err, engine.ErrBusy) ||
+		errors.Is(err, engine.ErrNotDrained)
 	if err == nil || isPartial {
 		err = errors.Join(err, caller(ctx).Flush(ctx))
 	}

@@ -159,7 +159,8 @@ func (t *mountTable) findSurvivors(ctx context.Context, wanted []*coppicev1.Moun
 			t.mounts[live.Dir] = m
 		}
 		replacement := specAt(wanted, live.Dir)
-		if (ours || isSameDir(live.DataDir, t.config.DataDir)) && (replacement == nil || showsSame(replacement, m.spec)) {
+		reachesUs := ours || isSameDir(live.DataDir, t.config.DataDir)
+		if reachesUs && (replacement == nil || showsSame(replacement, m.spec)) {
 			survivors[live.Dir] = live
 		} else {
 			t.closeMount(ctx, live)

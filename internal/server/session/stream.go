@@ -126,7 +126,8 @@ func delegate(lease *engine.Lease, reply *wire.Reply) error {
 	grant, err := lease.Delegate()
 	if err == nil {
 		reply.Grant = &wire.Grant{
-			NextIno: uint64(grant.NextIno), Others: grant.Others, Era: grant.Era, Size: grant.Size, Credit: grant.Credit,
+			NextIno: uint64(grant.NextIno), Others: grant.Others, Era: grant.Era,
+			Size: grant.Size, Credit: grant.Credit,
 		}
 	}
 	return err
