@@ -63,7 +63,8 @@ func (a *app) daemonRun() *cobra.Command {
 		Use:   "run",
 		Short: "Run the daemon in the foreground, as a service does",
 		Long: `Runs the daemon in the foreground, where it stays even with nothing to serve. On SIGTERM or Ctrl-C it
-makes every write durable, detaches its devices, and leaves its mounts failing until they are mounted again or unmounted.`,
+makes every write durable, detaches its devices, and leaves its mounts failing until they are mounted again or
+unmounted.`,
 		Example: "  coppice daemon run",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			d := a.newDaemon()
