@@ -46,7 +46,7 @@ type handler struct {
 	reports              reportTable
 	log                  *slog.Logger
 	logged               rate.Sometimes
-	// expireAttrs has the kernel drop an inode's attributes, after a change that the kernel does not expect to alter them.
+	// expireAttrs has the kernel drop an inode's attributes, after a request that changes more than it expects.
 	expireAttrs func(vfs.Ino)
 	// mounted ends when the kernel closes the connection, and ends every wait for a lock.
 	mounted   context.Context
@@ -142,7 +142,8 @@ func (h *handler) Statx(_ <-chan struct{}, in *gofuse.StatxIn, out *gofuse.Statx
 		Ino:  uint64(a.Ino), Mode: uint16(a.Mode), Nlink: a.Links, Uid: a.UID, Gid: a.GID,
 		RdevMajor: unix.Major(uint64(a.Device)), RdevMinor: unix.Minor(uint64(a.Device)),
 		Size: uint64(a.Size), Blocks: sectors(a), Blksize: ioSize,
-		Atime: statxTime(a.Accessed), Mtime: statxTime(a.Modified), Ctime: statxTime(a.Changed), Btime: statxTime(a.Born),
+		Atime: statxTime(a.Accessed), Mtime: statxTime(a.Modified),
+		Ctime: statxTime(a.Changed), Btime: statxTime(a.Born),
 	}
 	return h.status(err)
 }
