@@ -307,6 +307,24 @@ func TestAColdTreeTakesFewRequests(t *testing.T) {
 	})
 }
 
+func TestSmallFilesThatAMountWroteLongAgoAreFetchedTogether(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		m, files := h.delegated(), map[string]string{}
+		for i := range 200 {
+			name := fmt.Sprint("small", i)
+			files[name] = strings.Repeat(name, 100)
+			require.NoError(t, m.create(name, files[name]).Close())
+		}
+		churn, data := m.create("churn", "x"), make([]byte, 1<<20)
+		for range 80 { // This is more than the client keeps of its own writes.
+			require.NoError(t, churn.Write(data, 0, engine.WriteOptions{}))
+		}
+		before := m.sent.Load()
+		m.requireFiles(files)
+		require.Less(t, m.sent.Load()-before, int64(len(files)/4))
+	})
+}
+
 func TestBranchesAndReadOnlyMountsOnOneHostFetchSharedDataOnce(t *testing.T) {
 	simulate(t, func(t *testing.T, h *host) {
 		files := h.fill()

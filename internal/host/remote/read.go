@@ -92,9 +92,14 @@ func (s *session) readByAddress(conn *connection, d *delegation, c *call) error 
 	for i, pc := range at.pieces {
 		extents[i] = pc.Extent
 	}
-	if err := filesys.ReadExtents(r, p, offset, extents); errors.Is(err, view.ErrNotKept) {
+	err = filesys.ReadExtents(r, p, offset, extents)
+	if errors.Is(err, view.ErrNotKept) {
+		if d != nil && at.size <= keptFile && slices.ContainsFunc(at.pieces, piece.isOwnWrite) {
+			d.forgetAddresses() // Its neighbours have left memory too, and can be fetched together by their addresses.
+		}
 		return errNotLocal
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	c.data, c.reply = p, &wire.Reply{Era: era}
