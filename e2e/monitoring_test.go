@@ -318,7 +318,7 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) {
 		{"coppice doctor --data owner" + store, "bucket", doctor.Failed, "is encrypted"},
 		{"coppice doctor --data owner", "bucket", doctor.Warning, "/store, which was not tried"},
 		{
-			"coppice doctor --data owner --bucket file://$PWD/bucket",
+			"coppice doctor --data owner --key-file key --bucket file://$PWD/bucket",
 			"bucket", doctor.Failed, "holds no store, and this data directory's is in",
 		},
 		{"coppice doctor --data other --key-file key" + store, "bucket", doctor.Failed, "another store"},
@@ -330,7 +330,10 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) {
 		{"coppice doctor --data sealed --key-file key", "bucket", doctor.Warning, "lost with this host"},
 		{"coppice doctor --data sealed --key-file wrong", "bucket", doctor.Failed, "pass the --key-file"},
 		{"coppice doctor --data sealed --bucket file://$PWD/bucket", "bucket", doctor.Failed, "pass the --key-file"},
-		{"coppice doctor --data sealed --bucket file://$PWD/other/bucket", "bucket", doctor.Failed, "another store"},
+		{
+			"coppice doctor --data sealed --key-file key --bucket file://$PWD/other/bucket",
+			"bucket", doctor.Failed, "another store",
+		},
 		{"coppice doctor --data sealed", "bucket", doctor.Warning, "lost with this host"},
 		{"coppice doctor --data gone", "bucket", doctor.Failed, "put that folder back"},
 		{"coppice doctor --data emptied", "bucket", doctor.Failed, "put that folder back"},
