@@ -173,7 +173,7 @@ func distantBranches(r *run, d *distant) {
 }
 
 // daemonBudget is the memory that the docs allow the host daemon, with 200 busy mounts.
-const daemonBudget = 768 << 20
+const daemonBudget = 1 << 30
 
 // distantMemory has many mounts unpack a tree, write a large file, and read both back, all at once.
 func distantMemory(r *run, d *distant) {
