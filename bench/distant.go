@@ -30,7 +30,7 @@ func atDistance(roundTrip time.Duration, suite func(*run, *distant)) func(*run) 
 		d := &distant{cluster: r.startCluster("cluster", 0), delay: roundTrip / 2}
 		defer d.stop()
 		d.relay = startRelay(d.listen[d.leader()], d.delay)
-		defer d.relay.Close()
+		defer d.relay.stop()
 		d.target = client.Options{
 			Server: "http://" + d.relay.Addr().String(),
 			Token:  must(d.CreateToken(r.ctx, &coppicev1.CreateTokenRequest{})).GetSecret(),

@@ -36,7 +36,7 @@ func (r *run) mountDistantJuiceFS(dir string, delay time.Duration) (unmount func
 	mounted := r.mountJuiceFS(dir, fmt.Sprintf("redis://%s/1", toRedis.Addr()), delay)
 	return func() {
 		defer redis.Stop()
-		defer toRedis.Close()
+		defer toRedis.stop()
 		mounted()
 	}
 }

@@ -65,7 +65,7 @@ func (r *run) mountJuiceFS(dir, meta string, delay time.Duration) (unmount func(
 		"--writeback", "--cache-dir", r.path("peer/cache"), meta, dir)
 	return func() {
 		defer mounted()
-		defer toMinIO.Close()
+		defer toMinIO.stop()
 		minio.Stop()
 	}
 }

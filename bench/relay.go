@@ -36,6 +36,8 @@ func startRelay(address string, delay time.Duration) *relay {
 	return r
 }
 
+func (r *relay) stop() { _ = r.Close() } // Its connections end with their clients.
+
 func copyDelayed(to, from net.Conn, delay time.Duration, count *atomic.Int64) {
 	type packet struct {
 		bytes []byte

@@ -38,12 +38,13 @@ func (h *host) readIn(ref engine.Ref, name string) string {
 	return content(must(s.Open(must(s.Resolve(name)).Ino, false)))
 }
 
-func (h *host) save(name string) error {
-	_, err := h.Checkpoint(h.t.Context(), "a", engine.CheckpointOptions{Name: name})
+// save makes the checkpoint savedA.
+func (h *host) save() error {
+	_, err := h.Checkpoint(h.t.Context(), "a", engine.CheckpointOptions{Name: savedA.Checkpoint})
 	return err
 }
 
-func checkpointOfA(name string) engine.Ref { return engine.Ref{Disk: "a", Checkpoint: name} }
+var savedA = engine.Ref{Disk: "a", Checkpoint: "c"}
 
 func TestADisksOnlyWriterWaitsForTheServerOnlyToSync(t *testing.T) {
 	simulate(t, func(t *testing.T, h *host) {
@@ -66,8 +67,8 @@ func TestADisksOnlyWriterWaitsForTheServerOnlyToSync(t *testing.T) {
 func TestWhateverReadsADelegatedDiskHasEveryChangeThatReturned(t *testing.T) {
 	readers := map[string]func(h *host) string{
 		"a checkpoint": func(h *host) string {
-			require.NoError(h.t, h.save("c"))
-			return h.readIn(checkpointOfA("c"), "file")
+			require.NoError(h.t, h.save())
+			return h.readIn(savedA, "file")
 		},
 		"a branch": func(h *host) string {
 			must(h.Branch(h.t.Context(), engine.Ref{Disk: "a"}, "b"))
@@ -123,9 +124,9 @@ func TestARollbackKeepsADelegationsLastChangesInItsCheckpointAndMakesTheirFilesS
 	simulate(t, func(t *testing.T, h *host) {
 		m := h.delegated()
 		kept, changed := m.create("kept", "same"), m.create("changed", "old")
-		require.NoError(t, h.save("c"))
+		require.NoError(t, h.save())
 		require.NoError(t, changed.Write([]byte("new"), 0, engine.WriteOptions{}))
-		done := must(h.Rollback(t.Context(), checkpointOfA("c"), engine.RollbackOptions{}))
+		done := must(h.Rollback(t.Context(), savedA, engine.RollbackOptions{}))
 		require.Equal(t, "new", h.readIn(done.Saved.Ref, "changed"))
 
 		time.Sleep(time.Second)
@@ -142,9 +143,9 @@ func TestACheckpointFailsRatherThanMissADeadClientsChangesAndThenGoesOn(t *testi
 		m.create("lost", "unsent")
 		m.apart.Store(true)
 		began := time.Now()
-		require.ErrorIs(t, h.save("c"), engine.ErrNotDrained)
+		require.ErrorIs(t, h.save(), engine.ErrNotDrained)
 		require.GreaterOrEqual(t, time.Since(began), engine.LeaseTime-time.Second)
-		require.NoError(t, h.save("c"))
+		require.NoError(t, h.save())
 		require.True(t, must(h.ResumeReport(t.Context(), "a")).LastSession.LaterWritesMayBeLost)
 
 		must(h.local().Make(engine.Root, "later", engine.Spec{}))
@@ -284,7 +285,7 @@ func (h *host) fill() (files map[string]string) {
 		require.NoError(h.t, err)
 		must(f.WriteAt([]byte(text), 0))
 	}
-	require.NoError(h.t, h.save("c"))
+	require.NoError(h.t, h.save())
 	return files
 }
 
@@ -328,7 +329,7 @@ func TestSmallFilesThatAMountWroteLongAgoAreFetchedTogether(t *testing.T) {
 func TestBranchesAndReadOnlyMountsOnOneHostFetchSharedDataOnce(t *testing.T) {
 	simulate(t, func(t *testing.T, h *host) {
 		files := h.fill()
-		must(h.Branch(t.Context(), checkpointOfA("c"), "b"))
+		must(h.Branch(t.Context(), savedA, "b"))
 		received := func(opts remote.Options) int64 {
 			m := must(h.tryMount("", opts))
 			m.requireFiles(files)
@@ -337,9 +338,9 @@ func TestBranchesAndReadOnlyMountsOnOneHostFetchSharedDataOnce(t *testing.T) {
 		first := received(remote.Options{})
 		require.Greater(t, first, int64(len(files["large"])))
 		require.Less(t, received(remote.Options{Ref: diskB}), first/10)
-		require.Less(t, received(remote.Options{Ref: checkpointOfA("c")}), first/10)
+		require.Less(t, received(remote.Options{Ref: savedA}), first/10)
 		require.Less(t, received(remote.Options{ReadOnly: true}), first/10)
-		require.Greater(t, received(remote.Options{Ref: checkpointOfA("c"), Server: "another"}), first*9/10)
+		require.Greater(t, received(remote.Options{Ref: savedA, Server: "another"}), first*9/10)
 	})
 }
 
@@ -347,7 +348,7 @@ func TestADeviceWritesBehindAndReadsItsOwnWritesOverCachedData(t *testing.T) {
 	simulate(t, func(t *testing.T, h *host) {
 		first := h.attach(nil)
 		require.NoError(t, first.write("old old"))
-		require.NoError(t, first.Device.Close())
+		require.NoError(t, first.Close())
 
 		d := h.attach(nil)
 		read := func() string { return string(must(io.ReadAll(io.NewSectionReader(d.image, 0, 7)))) }

@@ -93,7 +93,7 @@ func agree(got, want error) error {
 	if errors.Is(got, want) {
 		return nil
 	}
-	return errors.Join(fmt.Errorf("the model's outcome is %v", want), got)
+	return errors.Join(errors.New("the model's outcome is "+fmt.Sprint(want)), got)
 }
 
 func (s modelStep) pick(match func(path string) bool) string {

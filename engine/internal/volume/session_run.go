@@ -101,7 +101,7 @@ func (s *Session) admit(alive context.Context, priority journal.Priority, n int6
 	s.volume.paceCaches(s)
 	err := s.volume.tenant.AdmitWrite(priority, n)
 	if (errors.Is(err, errs.ErrQuota) || errors.Is(err, errs.ErrNoSpace)) && s.request.Overdraw(n) {
-		return s.volume.tenant.Account.Admit(max(priority, journal.Metadata))
+		return s.volume.tenant.Admit(max(priority, journal.Metadata)) // This leaves the quota out.
 	}
 	return err
 }

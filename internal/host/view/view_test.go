@@ -164,7 +164,7 @@ func (p *pair) compare(ino vfs.Ino, offset, n int64) {
 		}
 		data := make([]byte, n)
 		err = files.ReadLocal(p, ino, data, offset)
-		return fmt.Sprint(attr, data), err
+		return fmt.Sprint(attr, string(data)), err
 	}
 	var got string
 	require.NoError(p.t, p.onClient(func() (err error) {
