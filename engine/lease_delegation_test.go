@@ -16,11 +16,15 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
+// reportTime is enough for a client to hear of the server's progress and its new credit, and is less than a renewal.
+const reportTime = 50 * time.Millisecond
+
 // delegated returns a mount that has the disk to itself, and knows its root.
 func (h *host) delegated() *mount {
 	m := h.mount()
 	require.NoError(h.t, m.create("first", "x").Close())
 	require.NoError(h.t, m.Sync())
+	time.Sleep(reportTime)
 	return m
 }
 
@@ -247,6 +251,7 @@ func TestAWriteThatHasReturnedIsKeptThoughTheQuotaFillsBeforeItArrives(t *testin
 		f := m.create("file", "unsent")
 		h.setQuota(1)
 		require.NoError(t, f.Sync())
+		time.Sleep(reportTime)
 		require.ErrorIs(t, f.Write([]byte("more"), 6, engine.WriteOptions{}), engine.ErrQuota)
 		h.crash(0)
 		require.Equal(t, "unsent", h.readIn(engine.Ref{Disk: "a"}, "file"))
@@ -267,6 +272,7 @@ func TestADeviceWaitsForRoomUpToItsPatience(t *testing.T) {
 		time.Sleep(time.Second) // The device gets a delegation, with credit.
 		h.setQuota(1)
 		require.NoError(t, errors.Join(d.write("on credit"), d.image.Sync()))
+		time.Sleep(reportTime)
 		require.Error(t, d.write("never"))
 		require.Error(t, d.Err())
 	})
