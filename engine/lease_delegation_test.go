@@ -315,6 +315,9 @@ func TestAColdTreeTakesFewRequests(t *testing.T) {
 }
 
 func TestSmallFilesThatAMountWroteLongAgoAreFetchedTogether(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it writes 80 MiB, and make test has run it without the race detector")
+	}
 	simulate(t, func(t *testing.T, h *host) {
 		m, files := h.delegated(), map[string]string{}
 		for i := range 200 {
