@@ -100,7 +100,10 @@ func packFolder(dir string, opts Options, storeOpts store.Options) error {
 	} else { // Only a thorough cleaning is sure to leave no manifest unencrypted.
 		_, err = e.GC(context.Background(), GCOptions{})
 	}
-	return errors.Join(err, e.Close())
+	if closeErr := e.Close(); !errors.Is(closeErr, ErrBucket) { // The move decides about a tenant's waiting data.
+		err = errors.Join(err, closeErr)
+	}
+	return err
 }
 
 // start builds an engine on a store that has not started. If that fails, the caller closes the store.

@@ -291,6 +291,18 @@ func TestAStoreDoesNotMoveToABucketWithATenantsWaitingData(t *testing.T) {
 	require.False(t, bucket.holds(waitingContent[:100]))
 }
 
+func TestAStopWithNoBucketSaysThatATenantsDataWaits(t *testing.T) {
+	var w world
+	f := newFixture(t, w.reachable, inBackground)
+	f.startOutage(&w)
+	require.ErrorContains(t, f.Close(), `no bucket has the latest writes of tenant "acme"`)
+
+	w.link("acme").mend()
+	f.start()
+	require.True(t, f.readAs("acme", "a", "waiting") == waitingContent)
+	require.NoError(t, f.Close())
+}
+
 func TestARemovedTenantsWaitingDataGoesNowhere(t *testing.T) {
 	var w world
 	f, ctx := newFixture(t, remote, w.reachable, noGrace), t.Context()

@@ -46,6 +46,9 @@ func (s *Store) wholeSegments(bytes int64) int64 { return bytes - bytes%s.dir.id
 
 func (s *Store) cachedBytes() int64 { return s.flushedJournalBytes() + s.cache.Used() }
 
+// isAllOnHost reports whether flushed segments are the only copy of their data, and so cache nothing.
+func (s *Store) isAllOnHost() bool { return s.wantsResident() && len(s.tenantBuckets()) == 0 }
+
 // cacheBudget is Options.CacheSize, or half of what the host could spare if that is less.
 func (s *Store) cacheBudget() int64 {
 	free, known := s.HostFreeBytes()
@@ -69,8 +72,7 @@ func (s *Store) sizeCaches(keepFlushed bool) {
 	}
 	before, resident := s.neededSegments()
 	s.writers.forgetBefore(s.wholeSegments(before))
-	isAllOnHost := s.wantsResident() && len(s.tenantBuckets()) == 0 // Flushed segments then cache nothing.
-	if keepFlushed && !isAllOnHost {
+	if keepFlushed && !s.isAllOnHost() {
 		before -= s.wholeSegments(max(0, budget-s.cache.PinnedSpace()) / 2)
 	}
 	s.trimJournal(set, before, resident)

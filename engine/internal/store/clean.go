@@ -48,12 +48,18 @@ func (s *Store) Collect(ctx context.Context, grace *time.Duration) (Collected, e
 		return Collected{}, err
 	}
 	defer s.cleaner.running.Unlock()
+	held := func() int64 { return s.LocalBytes() + s.packs.StoredBytes() + s.packs.GarbageBytes() }
+	before := held()
 	collected, err := s.clean(ctx, packs.Thorough, *cmp.Or(grace, &s.opts.Grace))
-	if err == nil {
-		s.sizeCaches(false)
-		s.noteCleaning(nil)
+	if err != nil {
+		return collected, err
 	}
-	return collected, err
+	s.sizeCaches(false)
+	s.noteCleaning(nil)
+	if s.isAllOnHost() { // What died before its first flush was never in a pack, but has taken the same space.
+		collected.Deleted = max(collected.Deleted, before+collected.Rewritten-held())
+	}
+	return collected, nil
 }
 
 // Clean runs the light cleaning that otherwise happens in the background.

@@ -28,6 +28,9 @@ func (s *Store) Status() Status {
 		CacheHits: s.cache.Hits.Load(), CacheMisses: s.cache.Misses.Load(),
 		Bucket: s.opts.BucketName, Encrypted: s.packs.Encrypted(), Fault: s.Fault(),
 	}
+	if s.isAllOnHost() {
+		status.CacheBytes = s.cache.Used()
+	}
 	status.StoredBytes = s.packs.StoredBytes() + status.GarbageBytes
 	status.HostFreeBytes, _ = s.HostFreeBytes()
 	status.FullestShare = s.fullestShare()

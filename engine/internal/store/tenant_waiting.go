@@ -150,19 +150,25 @@ func (s *Store) addWaitingSegments(starts map[int64]bool) {
 	}
 }
 
-// flushWaiting follows a flush, and gets whatever that left in the journal into the tenants' own buckets. Unless it
+// flushWaiting follows a flush, and gets whatever that left on the host into the tenants' own buckets. Unless it
 // succeeds, the buckets lack writes that have been acknowledged.
 func (s *Store) flushWaiting(ctx context.Context) error {
 	waiting := slices.DeleteFunc(s.tenantBuckets(), func(b *TenantBucket) bool {
-		return s.Flushed().Waiting[b.home] == nil || b.account.Settings().GetLeaving()
+		return !b.waitsOnHost() || b.account.Settings().GetLeaving()
 	})
 	return forEachBucket(waiting, func(b *TenantBucket) error {
 		err := s.flushTenant(ctx, b)
-		if s.Flushed().Waiting[b.home] == nil {
+		if !b.waitsOnHost() {
 			return nil
 		}
 		return fmt.Errorf("no bucket has the latest writes of tenant %q: %w", b.tenantName(), err)
 	})
+}
+
+// waitsOnHost reports whether the last flush left any of the tenant's writes in the data directory alone.
+func (b *TenantBucket) waitsOnHost() bool {
+	flushed := b.store.Flushed()
+	return flushed.Waiting[b.home] != nil || b.store.InFolder() && flushed.Homes[b.home].Behind
 }
 
 // lacksJournalBefore returns the place from which the journal went on from the bucket, or zero if it never did. A
