@@ -114,6 +114,7 @@ func TestReadAheadStopsShortOfAChunkThatIsOnItsWay(t *testing.T) {
 		require.EqualValues(t, 2, o.Prefetch(o, 0, MaxChunks, true, count))
 		require.Zero(t, o.Prefetch(o, 1, 1, true, count))
 
+		time.Sleep(retention / 2) // A read that overlaps the end of a download may be served by the cache instead.
 		require.NoError(t, o.read(t.Context(), 0, o.Size()))
 		synctest.Wait()
 		require.EqualValues(t, 2, o.downloads.Load())
