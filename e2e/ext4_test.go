@@ -189,6 +189,28 @@ func TestOnlyOneMountMapsAFileThroughARestartOfTheServer(t *testing.T) {
 	}, 20*time.Second, 20*time.Millisecond)
 }
 
+func TestAMappedPageKeepsWhatAnotherMountWritesToIt(t *testing.T) {
+	onEachMount(t, func(t *testing.T, s *site, mount func(string)) {
+		mount("other")
+		s.sh("head -c 8192 /dev/zero | tr '\\0' . > work/file; sync work/file")
+		mapper := s.open("work/file", os.O_RDWR)
+		mapped := must(unix.Mmap(int(mapper.Fd()), 0, 8192, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))
+		writer := s.open("other/file", os.O_WRONLY)
+		for i := range 200 {
+			mapped[2*i] = 'm'
+			must(writer.WriteAt([]byte("w"), int64(2*i+1)))
+		}
+		require.NoError(t, writer.Sync())
+		mapped[400], mapped[5000] = 'm', 'm'
+		require.NoError(t, writer.Truncate(402))
+		require.NoError(t, writer.Sync())
+		require.NoError(t, unix.Munmap(mapped))
+		require.NoError(t, mapper.Sync())
+		require.Equal(t, strings.Repeat("mw", 200)+"m.", s.sh("cat other/file"))
+		s.sh("coppice check")
+	})
+}
+
 func TestChattrMovesTheChangeTime(t *testing.T) {
 	need(t, "chattr")
 	onEachMount(t, func(t *testing.T, s *site, _ func(string)) {

@@ -11,6 +11,7 @@ import (
 	"testing"
 	"testing/synctest"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/engine"
@@ -96,10 +97,11 @@ type mount struct {
 
 	mu      sync.Mutex
 	dropped map[engine.Notice]bool
+	dirty   map[engine.Ino]func() // writes a mapped page back, as a kernel does before it drops the page
 }
 
 func (h *host) tryMount(token string, opts remote.Options) (m *mount, err error) {
-	m = &mount{h: h, token: token, dropped: map[engine.Notice]bool{}}
+	m = &mount{h: h, token: token, dropped: map[engine.Notice]bool{}, dirty: map[engine.Ino]func(){}}
 	opts.Ref = cmp.Or(opts.Ref, engine.Ref{Disk: "a"})
 	opts.Server = cmp.Or(opts.Server, "far")
 	if m.FileSystem, err = remote.Opener(h.t.Context(), m.dial, opts)(m); err == nil {
@@ -163,7 +165,24 @@ func (l *lossy) Write(p []byte) (int, error) {
 	return l.Conn.Write(p)
 }
 
-func (m *mount) InvalidateInode(ino engine.Ino) { m.InvalidateName(ino, "") }
+// writeMapped leaves a dirty page at the start of a file.
+func (m *mount) writeMapped(f vfs.File, page string) {
+	ino := must(f.Stat()).Ino
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.dirty[ino] = func() { assert.NoError(m.h.t, f.Write([]byte(page), 0, engine.WriteOptions{Mapped: true})) }
+}
+
+func (m *mount) InvalidateInode(ino engine.Ino) {
+	m.mu.Lock()
+	writeBack := m.dirty[ino]
+	delete(m.dirty, ino)
+	m.mu.Unlock()
+	if writeBack != nil {
+		writeBack()
+	}
+	m.InvalidateName(ino, "")
+}
 
 func (m *mount) InvalidateName(dir engine.Ino, name string) {
 	m.mu.Lock()

@@ -140,6 +140,7 @@ func (h *handler) Write(_ <-chan struct{}, in *gofuse.WriteIn, data []byte) (uin
 		// writes that asked not to append, so its offset is used whenever the disk is not shared.
 		Append:    in.Flags&syscall.O_APPEND != 0 && h.fs.Shared(),
 		DropSetID: in.WriteFlags&gofuse.WRITE_KILL_SUIDGID != 0,
+		Mapped:    in.WriteFlags&gofuse.WRITE_CACHE != 0,
 	}
 	return uint32(len(data)), h.with(in.Fh, func(f *openFile) error {
 		if opts.DropSetID && !f.cached {

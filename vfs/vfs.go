@@ -98,6 +98,9 @@ type WriteOptions struct {
 	Append bool
 	// DropSetID clears the setuid and setgid bits, as a write by an unprivileged user must.
 	DropSetID bool
+	// Mapped says that the data is pages of a shared mapping. Their bytes then do not replace any that another session
+	// has changed, if this session's Cache has yet to drop those.
+	Mapped bool
 	// Bulk is a hint that the data will not be read soon, and is best kept out of the host's page cache.
 	Bulk bool
 }

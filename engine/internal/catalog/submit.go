@@ -23,6 +23,8 @@ type Request struct {
 	Disk *Entry
 	// KeepsTree says that the op changes neither the tree nor the size of Disk, so a delegation of it is only drained.
 	KeepsTree bool
+	// NeedsMappedWrites says that what has been written to Disk through mmap must come before the op.
+	NeedsMappedWrites bool
 	// Prepare, if it is set, runs before the catalog is locked, with only Disk locked.
 	Prepare func() error
 }
@@ -80,7 +82,7 @@ func (c *Catalog) admitAndSubmit(ctx context.Context, caller *auth.Caller, r Req
 	if err := c.admit(ctx, caller, r); err != nil {
 		return err
 	}
-	release, err := r.awaitDelegation(ctx)
+	release, err := r.awaitClients(ctx)
 	if err != nil {
 		return err
 	}
@@ -97,15 +99,23 @@ func (c *Catalog) admitAndSubmit(ctx context.Context, caller *auth.Caller, r Req
 	return err
 }
 
-// awaitDelegation drains or recalls the client that Disk is delegated to.
-func (r Request) awaitDelegation(ctx context.Context) (release func(), err error) {
+// awaitClients drains or recalls the client that Disk is delegated to, and collects mapped writes if they are needed.
+func (r Request) awaitClients(ctx context.Context) (release func(), err error) {
 	switch {
 	case r.Disk == nil:
 		return func() {}, nil
 	case r.KeepsTree:
-		return func() {}, r.Disk.Leases.Drain(ctx)
+		err := r.Disk.Leases.Drain(ctx)
+		if err == nil && r.NeedsMappedWrites && r.Disk.CollectMappedWrites() {
+			err = r.Disk.Leases.Drain(ctx) // The client has answered those writes by itself.
+		}
+		return func() {}, err
 	}
-	return r.Disk.Leases.Recall(ctx)
+	release, err = r.Disk.Leases.Recall(ctx)
+	if err == nil && r.NeedsMappedWrites {
+		r.Disk.CollectMappedWrites()
+	}
+	return release, err
 }
 
 // admit returns once the caller may make a change, and there is room for it.

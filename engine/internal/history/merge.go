@@ -70,6 +70,7 @@ func (h *History) Merge(
 			return Merge{}, err
 		}
 		defer release()
+		m.disk.CollectMappedWrites()
 	}
 	for range mergeAttempts {
 		if done, err := m.attempt(ctx); !errors.Is(err, compare.ErrOvertaken) {

@@ -44,11 +44,10 @@ func (h *History) Rollback(
 	}
 	release := c.Hold(ctx, caller, ref)
 	defer release()
-	disk.CollectMappedWrites()
 
 	var swap volume.Swap
 	// It has the priority of metadata, because returning to a good state must work on a full host disk.
-	request := catalog.Request{Right: auth.MayWrite, Priority: journal.Metadata, Disk: disk}
+	request := catalog.Request{Right: auth.MayWrite, Priority: journal.Metadata, Disk: disk, NeedsMappedWrites: true}
 	err = c.Change(ctx, caller, request, func(ch *catalog.Change) error {
 		target, err := h.rollbackTarget(disk, ref)
 		if err != nil {

@@ -80,11 +80,12 @@ func (h *History) BeginTry(
 	if err := disk.AwaitOrphanedTry(ctx); err != nil {
 		return begun, nil, err
 	}
-	disk.CollectMappedWrites()
 
 	var running *volume.Try
 	try := &record.Try{Command: forReport(opts.Command), Machine: volume.Truncate(opts.Machine, vfs.MaxHolder)}
-	request := catalog.Request{Right: auth.MayWrite, Priority: journal.Metadata, Disk: disk, KeepsTree: true}
+	request := catalog.Request{
+		Right: auth.MayWrite, Priority: journal.Metadata, Disk: disk, KeepsTree: true, NeedsMappedWrites: true,
+	}
 	err = c.Change(ctx, caller, request, func(ch *catalog.Change) error {
 		if err := disk.AdmitTry(try.GetMachine()); err != nil {
 			return err
@@ -169,10 +170,10 @@ func (h *History) EndTry(
 func (h *History) endTry(
 	ctx context.Context, caller *auth.Caller, disk *catalog.Entry, id uint64, result TryResult,
 ) (ended Try, err error) {
-	disk.CollectMappedWrites()
 	var swap volume.Swap
 	request := catalog.Request{
 		Right: auth.MayWrite, Priority: journal.Metadata, Disk: disk, KeepsTree: result.Outcome == volume.TrySucceeded,
+		NeedsMappedWrites: true,
 	}
 	err = h.Catalog.Change(ctx, caller, request, func(ch *catalog.Change) (err error) {
 		resume := disk.Resume()

@@ -9,7 +9,6 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/lifetime"
 	"github.com/coppicefs/coppice/internal/disk/filesys"
-	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
 )
 
@@ -39,6 +38,7 @@ type CacheFeed struct {
 	queuedBatch chan struct{}   // that of the queued notices, or nil if there are none
 	inFlight    []chan struct{} // those of the batches that were taken and are not yet delivered
 	newestBatch chan struct{}   // the last of all those, or nil if everything has been delivered
+	unseen      []unseenSpan    // until their batches have been delivered
 	stuck       bool            // Nobody waits for a stuck cache until it takes a delivery again.
 }
 
@@ -74,6 +74,11 @@ func (f *CacheFeed) addKey(key []byte) {
 func (f *CacheFeed) add(n vfs.Notice) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	f.queue(n)
+}
+
+// queue is add for a caller that holds mu.
+func (f *CacheFeed) queue(n vfs.Notice) {
 	if f.queuedBatch == nil {
 		f.queued, f.queuedBatch = map[vfs.Notice]struct{}{}, make(chan struct{})
 		f.newestBatch = f.queuedBatch
@@ -87,7 +92,7 @@ func (f *CacheFeed) add(n vfs.Notice) {
 	case len(f.queued) < maxNotices:
 		f.queued[n] = struct{}{}
 	default:
-		f.end(errs.New(errs.ErrStale, "the session's cache fell too far behind the disk"))
+		f.end(errCacheBehind)
 	}
 }
 
@@ -120,6 +125,9 @@ func (f *CacheFeed) take() (queued map[vfs.Notice]struct{}, delivered func()) {
 		for _, earlier := range f.inFlight[:n] {
 			close(earlier)
 		}
+		f.unseen = slices.DeleteFunc(f.unseen, func(s unseenSpan) bool {
+			return slices.Contains(f.inFlight[:n], s.batch)
+		})
 		f.inFlight, f.stuck = slices.Delete(f.inFlight, 0, n), false
 		if f.newestBatch == batch {
 			f.newestBatch = nil

@@ -59,6 +59,7 @@ func (s *Session) edit(t *filesys.Txn, priority journal.Priority, operate func(*
 	v.defrag.noteEdit(t)
 	s.keepUnlinked(t.Orphaned)
 	v.Invalidate(edit.GetBatch(), s)
+	v.noteUnseen(t.Replaced, s)
 	if t.Queues {
 		v.Link().Wake()
 	}

@@ -52,6 +52,7 @@ func (f *File) Write(p []byte, offset int64, opts vfs.WriteOptions) error {
 		return err
 	}
 	var cacheIsStale bool // set if the session's cache cannot know what this write did
+	var unseen []filesys.FileSpan
 	err = f.session.changeAdmitted(f.ended, journal.UserData, appendAgain, func(t *filesys.Txn) error {
 		c, err := f.content(t, opts.DropSetID)
 		if err != nil {
@@ -61,6 +62,12 @@ func (f *File) Write(p []byte, offset int64, opts vfs.WriteOptions) error {
 		if opts.Append && offset != c.Size() {
 			offset, cacheIsStale = c.Size(), true
 		}
+		if opts.Mapped {
+			unseen = f.session.cache.unseenIn(filesys.FileSpan{Ino: f.ino, From: offset, To: offset + n})
+		}
+		if len(unseen) > 0 {
+			return c.WriteAround(offset, data, unseen)
+		}
 		return c.Write(offset, data)
 	})
 	if cacheIsStale && f.session.cache != nil {
@@ -68,6 +75,9 @@ func (f *File) Write(p []byte, offset int64, opts vfs.WriteOptions) error {
 	}
 	if err != nil {
 		return err
+	}
+	if v := f.session.volume; len(unseen) > 0 { // After a crash, a replay would write the pages whole.
+		return v.group.Store.Sync(v.LastWrite())
 	}
 	if end, ok := filesys.FinishedChunk(offset, n); ok {
 		f.coalesce(end)

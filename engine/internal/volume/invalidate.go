@@ -53,24 +53,6 @@ func (v *Volume) paceCaches(writer *Session) {
 	}
 }
 
-// CollectMappedWrites has kernels hand over what was written through mmap, which they do before they drop a file's
-// pages. Those writes would otherwise arrive after a rollback, and outlast it. The caller holds no lock.
-func (v *Volume) CollectMappedWrites() {
-	if v.IsBlock() {
-		return
-	}
-	v.RLock()
-	for ino, files := range v.open {
-		for _, f := range files {
-			if f.writable && f.session.cache != nil {
-				f.session.cache.add(vfs.Notice{Ino: ino})
-			}
-		}
-	}
-	v.RUnlock()
-	v.AwaitCaches(nil)
-}
-
 // EndWriters makes the handles that are writing an inode fail for a reason. It needs the volume's lock.
 func (v *Volume) EndWriters(ino vfs.Ino, reason error) {
 	for _, f := range v.open[ino] {

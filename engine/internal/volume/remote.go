@@ -87,11 +87,12 @@ func (s *Session) Reconnected() {
 }
 
 // IsOnlyWriter reports whether the session may write its volume and no other may, and its client has reopened its
-// files. It needs the volume's lock and the barrier.
+// files and seen what others wrote to them. It needs the volume's lock and the barrier.
 func (s *Session) IsOnlyWriter() bool {
 	_, reconnecting := s.volume.reconnecting[s]
 	isOtherWriter := func(other *Session) bool { return other != s && !other.readOnly }
-	return !s.readOnly && !reconnecting && !slices.ContainsFunc(s.volume.sessions, isOtherWriter)
+	return !s.readOnly && !reconnecting && !s.cache.hasUnseen() &&
+		!slices.ContainsFunc(s.volume.sessions, isOtherWriter)
 }
 
 // SetDelegated says whether the session's client has a delegation, so that its reads need no quorum.

@@ -70,7 +70,7 @@ func (t *Txn) truncate(n *Inode, size int64) error {
 	switch {
 	case size == 0:
 		t.DropExtents(n.Ino)
-		n.Allocated = 0
+		t.Replaced, n.Allocated = FileSpan{n.Ino, 0, MaxFileSize}, 0
 	case size <= before:
 		return t.Splice(n, size, MaxFileSize, nil)
 	}

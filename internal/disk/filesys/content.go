@@ -1,6 +1,9 @@
 package filesys
 
 import (
+	"cmp"
+	"slices"
+
 	"github.com/coppicefs/coppice/internal/disk/address"
 	"github.com/coppicefs/coppice/internal/disk/fskey"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -81,17 +84,62 @@ func (c Content) changeFrom(offset int64) error {
 
 // Write places data that was just added to the journal at offset.
 func (c Content) Write(offset int64, data []address.Range) error {
-	c.t.Fresh = data[0]
-	extents := make([]Extent, len(data))
-	end := offset
-	for i, r := range data {
-		extents[i] = Extent{From: end, To: end + r.Len, Data: r}
-		end += r.Len
-	}
+	extents := c.place(offset, data)
+	end := extents[len(extents)-1].To
 	if err := c.changeFrom(offset); err != nil {
 		return err
 	}
 	if err := c.Extend(end); err != nil {
+		return err
+	}
+	return c.t.Splice(c.n, offset, end, extents)
+}
+
+// place returns the extents that fresh data has at offset.
+func (c Content) place(offset int64, data []address.Range) []Extent {
+	c.t.Fresh = data[0]
+	extents := make([]Extent, len(data))
+	for i, r := range data {
+		extents[i] = Extent{From: offset, To: offset + r.Len, Data: r}
+		offset += r.Len
+	}
+	return extents
+}
+
+// WriteAround is like Write, but leaves the file's size and some of its spans as they are. Those may overlap.
+func (c Content) WriteAround(offset int64, data []address.Range, kept []FileSpan) error {
+	fresh := c.place(offset, data)
+	end := min(fresh[len(fresh)-1].To, c.n.Size)
+	if end <= offset {
+		return nil
+	}
+	var extents []Extent
+	reached := offset
+	writeUntil := func(until int64) {
+		for _, e := range fresh {
+			if max(e.From, reached) < min(e.To, until) {
+				extents = append(extents, e.Clip(reached, until))
+			}
+		}
+	}
+	byStart := func(a, b FileSpan) int { return cmp.Compare(a.From, b.From) }
+	for _, s := range slices.SortedFunc(slices.Values(kept), byStart) {
+		from, to := max(s.From, reached), min(s.To, end)
+		if from >= to {
+			continue
+		}
+		writeUntil(from)
+		err := c.t.Extents(c.n.Ino, from, to, func(e Extent) bool {
+			extents = append(extents, e.Clip(from, to))
+			return true
+		})
+		if err != nil {
+			return err
+		}
+		reached = to
+	}
+	writeUntil(end)
+	if err := c.changeFrom(offset); err != nil {
 		return err
 	}
 	return c.t.Splice(c.n, offset, end, extents)

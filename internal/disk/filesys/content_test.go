@@ -3,11 +3,13 @@ package filesys_test
 import (
 	"bytes"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/coppicefs/coppice/internal/disk/address"
 	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/internal/disk/filesys/fstest"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -32,6 +34,25 @@ func TestAFileReadsLikeASliceThatGotTheSameChanges(t *testing.T) {
 				return fstest.Must(txn.EditFile(ino, false)).Punch(int64(from), int64(to))
 			})
 			clear(want[min(from, len(want)):min(to, len(want))])
+		case 3:
+			var kept []filesys.FileSpan
+			for range random.IntN(4) {
+				at := int64(from - 10 + random.IntN(110))
+				kept = append(kept, filesys.FileSpan{Ino: ino, From: at, To: at + 1 + random.Int64N(30)})
+			}
+			fill := byte(1 + step%255)
+			fs.MustEdit(func(txn *filesys.Txn) error {
+				half := (to - from + 1) / 2
+				data := []address.Range{fstest.Must(txn.PutData(bytes.Repeat([]byte{fill}, half)))}
+				data = append(data, fstest.Must(txn.PutData(bytes.Repeat([]byte{fill}, half))))
+				to = from + 2*half
+				return fstest.Must(txn.EditFile(ino, false)).WriteAround(int64(from), data, kept)
+			})
+			for at := int64(from); at < int64(min(to, len(want))); at++ {
+				if !slices.ContainsFunc(kept, func(s filesys.FileSpan) bool { return s.From <= at && at < s.To }) {
+					want[at] = fill
+				}
+			}
 		default:
 			p := bytes.Repeat([]byte{byte(1 + step%255)}, to-from)
 			require.NoError(t, fs.WriteAt(ino, p, int64(from)))

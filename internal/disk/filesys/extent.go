@@ -79,11 +79,13 @@ func (v View) Extents(ino Ino, from, to int64, visit func(Extent) bool) error {
 
 // Remap is like Splice, for extents that hold the same bytes as those which they replace. The inode does not change.
 func (t *Txn) Remap(ino Ino, from, to int64, extents []Extent) error {
-	return t.Splice(&Inode{Attr: Attr{Ino: ino}}, from, to, extents)
+	_, err := t.splice(&Inode{Attr: Attr{Ino: ino}}, from, to, extents)
+	return err
 }
 
 // Splice replaces a span of a file with the given extents, which lie in order inside it.
 func (t *Txn) Splice(n *Inode, from, to int64, extents []Extent) error {
+	t.Replaced = FileSpan{n.Ino, from, to}
 	_, err := t.splice(n, from, to, extents)
 	return err
 }

@@ -25,6 +25,12 @@ type Totals struct {
 	Written  bool   // whether a block disk has ever been written
 }
 
+// FileSpan is the bytes of a file from one offset up to another.
+type FileSpan struct {
+	Ino      Ino
+	From, To int64
+}
+
 // Txn gathers one operation's edits. Its reads see the tree as it was before them.
 type Txn struct {
 	View
@@ -46,6 +52,8 @@ type Txn struct {
 
 	// Orphaned is set to an inode that the operation left in use but with no name.
 	Orphaned Ino
+	// Replaced is set to the span of a file whose bytes the operation replaced, or cut off.
+	Replaced FileSpan
 	// Fresh is the first range that the operation added to the journal, and that no tree holds yet.
 	Fresh address.Range
 	// FreshBytes counts the new data that the operation gave to files.

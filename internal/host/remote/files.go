@@ -175,7 +175,8 @@ func (f *file) SetAttr(change vfs.AttrChange) (vfs.Attr, error) {
 
 func (f *file) Write(p []byte, offset int64, opts vfs.WriteOptions) error {
 	c := f.newChange(wire.Op_OP_WRITE, offset)
-	c.payload, c.request.Append, c.request.DropSetId = p, opts.Append, opts.DropSetID
+	c.payload = p
+	c.request.Append, c.request.DropSetId, c.request.Mapped = opts.Append, opts.DropSetID, opts.Mapped
 	return f.change(c)
 }
 

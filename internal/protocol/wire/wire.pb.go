@@ -252,6 +252,7 @@ type Request struct {
 	Streamed      bool      `protobuf:"varint,20,opt,name=streamed,proto3" json:"streamed,omitempty"`
 	Key           []byte    `protobuf:"bytes,21,opt,name=key,proto3" json:"key,omitempty"`
 	Extents       []*Extent `protobuf:"bytes,22,rep,name=extents,proto3" json:"extents,omitempty"`
+	Mapped        bool      `protobuf:"varint,23,opt,name=mapped,proto3" json:"mapped,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -438,6 +439,13 @@ func (x *Request) GetExtents() []*Extent {
 		return x.Extents
 	}
 	return nil
+}
+
+func (x *Request) GetMapped() bool {
+	if x != nil {
+		return x.Mapped
+	}
+	return false
 }
 
 // Place is an inode, a name in it, or an offset in it.
@@ -2048,7 +2056,7 @@ var File_internal_protocol_wire_wire_proto protoreflect.FileDescriptor
 
 const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\n" +
-	"!internal/protocol/wire/wire.proto\x12\x0ecoppice.remote\"\xfd\x05\n" +
+	"!internal/protocol/wire/wire.proto\x12\x0ecoppice.remote\"\x95\x06\n" +
 	"\aRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\"\n" +
 	"\x02op\x18\x02 \x01(\x0e2\x12.coppice.remote.OpR\x02op\x12%\n" +
@@ -2073,7 +2081,8 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\afailure\x18\x13 \x01(\v2\x15.coppice.remote.ErrorR\afailure\x12\x1a\n" +
 	"\bstreamed\x18\x14 \x01(\bR\bstreamed\x12\x10\n" +
 	"\x03key\x18\x15 \x01(\fR\x03key\x120\n" +
-	"\aextents\x18\x16 \x03(\v2\x16.coppice.remote.ExtentR\aextents\"]\n" +
+	"\aextents\x18\x16 \x03(\v2\x16.coppice.remote.ExtentR\aextents\x12\x16\n" +
+	"\x06mapped\x18\x17 \x01(\bR\x06mapped\"]\n" +
 	"\x05Place\x12\x10\n" +
 	"\x03ino\x18\x01 \x01(\x04R\x03ino\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\x12\x16\n" +

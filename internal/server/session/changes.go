@@ -156,7 +156,9 @@ func (c *connection) changeFile(lease *engine.Lease, r request, reply *wire.Repl
 	defer done()
 	switch offset := r.GetAt().GetOffset(); r.GetOp() {
 	case wire.Op_OP_WRITE:
-		return f.Write(r.payload, offset, engine.WriteOptions{Append: r.GetAppend(), DropSetID: r.GetDropSetId()})
+		return f.Write(r.payload, offset, engine.WriteOptions{
+			Append: r.GetAppend(), DropSetID: r.GetDropSetId(), Mapped: r.GetMapped(),
+		})
 	case wire.Op_OP_SET_ATTR:
 		return withAttr(reply)(f.SetAttr(r.GetChange().VFS()))
 	case wire.Op_OP_PUNCH:
