@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -142,12 +143,23 @@ func (h *delegatedHistory) describe(checkpoint string) (lines []string) {
 func (h *delegatedHistory) work(ctx context.Context) {
 	for ctx.Err() == nil {
 		for range 1 + h.rng.IntN(12) {
-			require.NoError(h.t, h.model.Step(h.client, h.rng))
-			h.unsynced = append(h.unsynced, h.model.Clone())
+			h.step()
 		}
 		h.interrupt()
 		time.Sleep(time.Duration(h.rng.IntN(3)) * 150 * time.Millisecond)
 	}
+}
+
+// step makes one call. A cluster that has released its store refuses changes until it reaches the bucket again, and
+// such a change must then have no effect.
+func (h *delegatedHistory) step() {
+	err := h.model.Step(h.client, h.rng)
+	if err != nil && strings.Contains(err.Error(), "the store is read-only until the bucket is back") {
+		h.model = h.unsynced[len(h.unsynced)-1].Clone()
+		return
+	}
+	require.NoError(h.t, err)
+	h.unsynced = append(h.unsynced, h.model.Clone())
 }
 
 // interrupt comes straight after a change, while the client may not have sent that.

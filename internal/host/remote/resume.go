@@ -67,7 +67,9 @@ func (s *session) begin(ctx context.Context) (conn *connection, err error) {
 
 // stayConnected replaces each connection that is lost, until the session ends.
 func (s *session) stayConnected(conn *connection) {
+	delays := backoff.Backoff{First: firstDelay, Max: longestDelay}
 	for conn != nil {
+		began := time.Now()
 		s.manageDelegation(conn)
 		<-conn.drained
 		if s.ended.Err() != nil {
@@ -77,6 +79,11 @@ func (s *session) stayConnected(conn *connection) {
 		s.setConnection(nil, nil)
 		s.mu.Unlock()
 		s.report(slog.LevelWarn, "lost the server, so I/O is paused", "cause", context.Cause(conn.ended))
+		if time.Since(began) > longestDelay {
+			delays.Reset()
+		} else if delays.Wait(s.ended) != nil { // A server that is stopping may take a session, and drop it at once.
+			return
+		}
 		conn = s.reconnect()
 	}
 }
