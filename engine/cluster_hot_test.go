@@ -26,6 +26,7 @@ func (n *simNode) countPackReads(reads *atomic.Int64) {
 }
 
 func TestANewLeaderHasWhatTheLastOneReadMost(t *testing.T) {
+	SkipBulkWork(t)
 	// Each of these happens to the followers once the leader's working set is hot.
 	for name, disturb := range map[string]func(*simCluster, *simNode){
 		"they keep it": func(*simCluster, *simNode) {},

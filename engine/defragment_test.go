@@ -166,6 +166,7 @@ func TestDefragmentationNoticesWhatHappensAfterItsCommit(t *testing.T) {
 
 // Random writes, copies, checkpoints, branches and removals make disks that share some of their pages.
 func TestDefragmentationChangesNoDiffAndAddsNoUsage(t *testing.T) {
+	SkipBulkWork(t)
 	const size, pageSize = 256 << 10, 256 // Small pages make trees of many leaves.
 	f, ctx, rng := newFixture(t), t.Context(), testRand()
 	require.NoError(t, f.createBlock("d0", size).Close())

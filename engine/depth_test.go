@@ -47,6 +47,7 @@ func Allocations(work func()) float64 {
 }
 
 func allocated(work func()) (count, bytes float64) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1)) // How work is batched must not depend on a race between CPUs.
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
 	work()
@@ -140,6 +141,7 @@ func TestMakingADeepFolderDoesNotVisitItsAncestors(t *testing.T) {
 }
 
 func TestWorkIsLinearInTheDepthOfATree(t *testing.T) {
+	SkipBulkWork(t)
 	RequireLinear(t, MaxDepth, func(depth int) map[string]float64 {
 		f, ctx, work := newFixture(t), t.Context(), map[string]float64{}
 		f.create("a")
@@ -215,6 +217,7 @@ func TestAMergeOfDeepFoldersWithLongNamesHoldsNoWholePaths(t *testing.T) {
 }
 
 func TestATreeThatIsAlreadyTooDeepTakesBoundedMemoryAndCanBeRemoved(t *testing.T) {
+	SkipBulkWork(t)
 	const depth, name = 10_000, "some-folder"
 	f, ctx := newFixture(t, func(o *Options) { o.Memory = 128 << 20 }), t.Context()
 	f.create("a")

@@ -33,6 +33,13 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
+// SkipBulkWork leaves a test out under the race detector, which would take a minute over its bytes or its repetitions.
+func SkipBulkWork(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it is mostly bulk work, and make test has run it without the race detector")
+	}
+}
+
 // simulated returns options for an engine on fs that does nothing in the background.
 func simulated(fs vfs.FS, folder backends.Bucket) Options {
 	return Options{fs: fs, folder: folder, segmentSize: 128 << 10, background: noBackground, TakeOverWait: -1}

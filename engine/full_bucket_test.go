@@ -102,6 +102,7 @@ func (f *fixture) purge(ref string) {
 }
 
 func TestAFullBucketIsCleanedAndHoldsAWholeStoreAfterEachRequest(t *testing.T) {
+	SkipBulkWork(t)
 	f := withFullBucket(t, 0)
 	f.fallBehind()
 	require.ErrorIs(t, f.Flush(t.Context()), backends.ErrFull)
@@ -146,6 +147,7 @@ func TestAFullBucketRecoversWhateverItsLastRoom(t *testing.T) {
 }
 
 func TestAFullBucketRecoversFromAPowerCutAtAnyWrite(t *testing.T) {
+	SkipBulkWork(t)
 	f := withFullBucket(t, 0)
 	f.fallBehind()
 	f.purge("big")

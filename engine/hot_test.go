@@ -109,6 +109,7 @@ var heatings = map[string]func(f *fixture, stride int) workingSet{
 }
 
 func TestAHotSetCausesNoBucketReadsThroughBulkWritesScansAndARestart(t *testing.T) {
+	SkipBulkWork(t)
 	for how, heat := range heatings {
 		for layout, stride := range map[string]int{"dense": pageSize, "thin": 16 * pageSize} {
 			t.Run(how+", "+layout, func(t *testing.T) {

@@ -315,9 +315,7 @@ func TestAColdTreeTakesFewRequests(t *testing.T) {
 }
 
 func TestSmallFilesThatAMountWroteLongAgoAreFetchedTogether(t *testing.T) {
-	if testing.Short() {
-		t.Skip("it writes 80 MiB, and make test has run it without the race detector")
-	}
+	engine.SkipBulkWork(t)
 	simulate(t, func(t *testing.T, h *host) {
 		m, files := h.delegated(), map[string]string{}
 		for i := range 200 {

@@ -223,6 +223,7 @@ func TestAFlushGivesUpOnADirectoryThatKeepsMoving(t *testing.T) {
 }
 
 func TestAFlushOfADeepTreeOutlastsRenamesElsewhere(t *testing.T) {
+	SkipBulkWork(t)
 	objects, path := map[string]string{}, "old"
 	for range 40 {
 		path += "/d"

@@ -16,6 +16,7 @@ type defragCounts struct {
 }
 
 func TestTheModelDefragmentsThroughPowerCuts(t *testing.T) {
+	SkipBulkWork(t)
 	var total defragCounts
 	for seed := uint64(0); seed < 100 && (total.joined < 10 || total.lostPower == 0); seed++ {
 		var h modelRun

@@ -128,6 +128,7 @@ func TestARemovedTenantsDeadBytesLeaveOthersSegments(t *testing.T) {
 		put(theirs, "file", "their secret")
 		save(theirs, "file", "overwritten before any flush")
 		save(own, "after", noise(2, mebibyte))
+		require.NoError(t, own.Sync())
 		if crash {
 			f.crash()
 		}
@@ -284,6 +285,7 @@ func TestAFlushThatOvertakesTheCleaningOfTheLastSegmentLosesNothing(t *testing.T
 }
 
 func TestAMoveToABucketSurvivesAPowerCutAtEachRequest(t *testing.T) {
+	SkipBulkWork(t)
 	f, content := newFixture(t), noise(1, 300_000)
 	save(f.create("a"), "file", content)
 	f.makeCold()

@@ -32,6 +32,7 @@ func fill(s *Files, prefix string) (written int64, err error) {
 }
 
 func TestATenantThatFillsItsShareWaitsAndIsThenRefusedAlone(t *testing.T) {
+	SkipBulkWork(t)
 	for name, where := range map[string]func(*Options){"with a bucket": remote, "with none": func(*Options) {}} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {

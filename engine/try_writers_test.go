@@ -251,6 +251,7 @@ func TestGoodMarksGoWithATryThatIsRolledBack(t *testing.T) {
 }
 
 func TestTheGoodCheckpointThatAFailedTryLeavesLastDoesNotExpireMeanwhile(t *testing.T) {
+	SkipBulkWork(t)
 	synctest.Test(t, func(t *testing.T) {
 		f, ctx := newFixture(t), t.Context()
 		s := f.create("a")
