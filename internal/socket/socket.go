@@ -85,5 +85,11 @@ func Dial(ctx context.Context, dir, name string) (conn net.Conn, err error) {
 		conn, err = new(net.Dialer).DialContext(ctx, "unix", address)
 		return err
 	})
+	if err == nil {
+		_ = conn.(*net.UnixConn).SetWriteBuffer(sendBuffer) // The default is only slower.
+	}
 	return conn, err
 }
+
+// sendBuffer holds a few of a mount's largest writes, so that its client need not wait for the server to take each.
+const sendBuffer = 2 << 20

@@ -40,6 +40,8 @@ type backlog struct {
 	unsynced []pastChange       // in order
 	bytes    int
 	ended    bool
+	// unwatched is set while the background sync has no timer, and so must be woken for a new change.
+	unwatched bool
 }
 
 func (b *backlog) count(bytes int) {
@@ -203,7 +205,8 @@ func (s *session) noteReply(c *change, reply *wire.Reply) {
 	}
 	b.unsynced = append(b.unsynced, kept)
 	b.count(changeCost + cap(kept.payload))
-	if len(b.unsynced) == 1 || b.bytes >= maxBacklog/2 {
+	if b.unwatched || b.bytes >= maxBacklog/2 {
+		b.unwatched = false
 		signal(s.wantSync)
 	}
 }
@@ -253,10 +256,15 @@ func (s *session) sync(c *call) error {
 	return s.do(c)
 }
 
+// syncInBackground syncs when the backlog is half full, and within syncDelay of a change. A program that syncs its own
+// writes wakes it only once in each syncDelay.
 func (s *session) syncInBackground() {
 	for failed := false; ; {
+		s.mu.Lock()
+		bytes := s.backlog.bytes
+		s.backlog.unwatched = bytes == 0
+		s.mu.Unlock()
 		var due <-chan time.Time
-		bytes := s.backlogBytes()
 		if bytes > 0 {
 			due = time.After(syncDelay)
 		}
@@ -271,6 +279,6 @@ func (s *session) syncInBackground() {
 			}
 		}
 		// The next fsync reports the cause.
-		failed = s.sync(&call{request: &wire.Request{Op: wire.Op_OP_SETTLE}}) != nil
+		failed = s.backlogBytes() > 0 && s.sync(&call{request: &wire.Request{Op: wire.Op_OP_SETTLE}}) != nil
 	}
 }

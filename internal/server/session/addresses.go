@@ -78,11 +78,25 @@ func (c *connection) readExtents(lease *engine.Lease, r request, reply *wire.Rep
 	if f, err := c.file(r.GetAt()); err == nil { // The file may have been closed while the client was reading ahead.
 		lease.NoteRead(f, r.GetAt().GetOffset(), int64(len(p)))
 	}
-	for i, e := range r.GetExtents() {
-		part, needed := p[:e.GetLength()], int64(i) < r.GetCount()
+	extents := r.GetExtents()
+	read := func(i int, part []byte) (found bool, err error) {
+		e, needed := extents[i], int64(i) < r.GetCount()
+		found, err = lease.ReadExtent(part, engine.Ino(e.GetIno()), e.GetOffset(), e.Filesys().Data.Addr, needed)
+		if !needed {
+			return found, nil
+		}
+		return found, err
+	}
+	if len(extents) > 1 && r.GetCount() >= int64(len(extents)) && areAdjacent(extents) { // as in a large file
+		if found, err := read(0, p); found || err != nil {
+			return err
+		}
+	}
+	for i, e := range extents {
+		part := p[:e.GetLength()]
 		p = p[len(part):]
-		found, err := lease.ReadExtent(part, engine.Ino(e.GetIno()), e.GetOffset(), e.Filesys().Data.Addr, needed)
-		if err != nil && needed {
+		found, err := read(i, part)
+		if err != nil {
 			return err
 		}
 		if !found {
@@ -91,4 +105,16 @@ func (c *connection) readExtents(lease *engine.Lease, r request, reply *wire.Rep
 		}
 	}
 	return nil
+}
+
+// areAdjacent reports whether each extent follows the one before, both in its file and in its epoch.
+func areAdjacent(extents []*wire.Extent) bool {
+	for i, e := range extents[1:] {
+		last := extents[i]
+		if e.GetIno() != last.GetIno() || e.GetOffset() != last.GetOffset()+last.GetLength() ||
+			e.GetEpoch() != last.GetEpoch() || e.GetEpochOffset() != last.GetEpochOffset()+last.GetLength() {
+			return false
+		}
+	}
+	return true
 }

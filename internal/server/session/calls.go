@@ -17,9 +17,6 @@ func invalid(format string, args ...any) error {
 // call runs a request that changes no file. It frees the request's slot before it replies, so a client that keeps to
 // wire.MaxCalls is never refused.
 func (c *connection) call(r request) {
-	if c.stream.await(c.ctx, r.behind) != nil {
-		return
-	}
 	lease, reply := c.lease.Load(), &wire.Reply{}
 	var payload []byte
 	var err error
@@ -193,11 +190,8 @@ func (c *connection) startLock(r request) bool {
 	c.mu.Lock()
 	c.waiting[r.GetId()] = cancel
 	c.mu.Unlock()
-	c.tasks.Go(func() {
+	c.afterStreamed(func() {
 		defer cancel()
-		if c.stream.await(c.ctx, r.behind) != nil {
-			return
-		}
 		f, err := c.file(r.GetAt())
 		if err == nil {
 			err = f.Lock(ctx, r.GetLock().VFS())

@@ -57,7 +57,6 @@ type request struct {
 	payload  []byte
 	giveBack func() // releases the payload's buffer
 	size     int    // its wire.Size, if it is streamed
-	behind   uint64 // how many streamed requests came before it
 }
 
 // Serve answers one connection until it ends or ctx does. It then closes the connection, and returns the reason. The
@@ -140,7 +139,6 @@ func offer[T any](queue chan T, value T) bool {
 
 // start runs a request in the background. It returns false if the client has too many such requests unanswered.
 func (c *connection) start(r request) bool {
-	r.behind = c.stream.received
 	switch op := r.GetOp(); {
 	case r.GetStreamed():
 		r.size = wire.Size(r.Request, r.payload)
@@ -158,7 +156,7 @@ func (c *connection) start(r request) bool {
 	case op == wire.Op_OP_LOCK:
 		return c.startLock(r)
 	case c.calls.TryAcquire(1):
-		c.tasks.Go(func() { c.call(r) })
+		c.afterStreamed(func() { c.call(r) })
 	default:
 		return false
 	}

@@ -1,7 +1,6 @@
 package session
 
 import (
-	"context"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -28,9 +27,15 @@ type stream struct {
 	untold, untoldBytes int
 	hasAmpleCredit      bool // the last that the client was told is more than it can have on its way
 
-	mu       sync.Mutex
-	done     uint64
-	advanced chan struct{} // closed when done rises, if anyone is waiting
+	mu      sync.Mutex
+	done    uint64
+	waiting []follower // in the order in which they came
+}
+
+// follower is a request that must not start until the streamed requests before it have run.
+type follower struct {
+	behind uint64
+	start  func()
 }
 
 // receive counts a request, and reports false if the client has sent too much.
@@ -47,30 +52,22 @@ func (s *stream) advance(size int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.done++
-	if s.advanced != nil {
-		close(s.advanced)
-		s.advanced = nil
+	for len(s.waiting) > 0 && s.waiting[0].behind <= s.done {
+		s.waiting[0].start()
+		s.waiting = s.waiting[1:]
 	}
 }
 
-// await returns once n requests have run.
-func (s *stream) await(ctx context.Context, n uint64) error {
-	for {
-		s.mu.Lock()
-		if s.done >= n {
-			s.mu.Unlock()
-			return nil
-		}
-		if s.advanced == nil {
-			s.advanced = make(chan struct{})
-		}
-		advanced := s.advanced
-		s.mu.Unlock()
-		select {
-		case <-advanced:
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
+// afterStreamed runs work in the background, once every streamed request so far has run. If the connection ends first,
+// it never does. Only the goroutine that reads requests may call it.
+func (c *connection) afterStreamed(work func()) {
+	s := &c.stream
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.done == s.received {
+		c.tasks.Go(work)
+	} else { // Starting a goroutine that then had to wait would wake another thread for nothing.
+		s.waiting = append(s.waiting, follower{s.received, func() { c.tasks.Go(work) }})
 	}
 }
 
