@@ -213,6 +213,6 @@ func (h *Heir) Start() {
 		s.end(h.failure)
 		return
 	}
-	s.tasks.Go(func() { s.stayConnected(s.reconnect()) })
+	s.tasks.Go(func() { s.stayConnected(s.reconnect(0)) })
 	s.tasks.Go(s.syncInBackground)
 }

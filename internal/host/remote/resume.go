@@ -81,10 +81,10 @@ func (s *session) stayConnected(conn *connection) {
 		s.report(slog.LevelWarn, "lost the server, so I/O is paused", "cause", context.Cause(conn.ended))
 		if time.Since(began) > longestDelay {
 			delays.Reset()
-		} else if delays.Wait(s.ended) != nil { // A server that is stopping may take a session, and drop it at once.
-			return
+			conn = s.reconnect(0)
+		} else { // A server that is stopping may take a session, and drop it at once.
+			conn = s.reconnect(delays.Next())
 		}
-		conn = s.reconnect()
 	}
 }
 
@@ -94,7 +94,8 @@ func (s *session) report(level slog.Level, message string, attributes ...any) {
 	}
 }
 
-func (s *session) reconnect() *connection {
+// reconnect makes its first attempt after a delay. It returns nil if the session ends first.
+func (s *session) reconnect(delay time.Duration) *connection {
 	lost, back := time.Now(), false
 	var noRoom error // This is the last attempt's refusal, if that is temporary. mu guards it and back.
 	giveUp := time.AfterFunc(s.opts.Patience, func() {
@@ -111,7 +112,7 @@ func (s *session) reconnect() *connection {
 		back = true
 	}()
 	delays := backoff.Backoff{First: firstDelay, Max: longestDelay}
-	for {
+	for ; backoff.Sleep(s.ended, delay) == nil; delay = delays.Next() {
 		ctx, cancel := context.WithTimeout(s.ended, dialTimeout)
 		conn, err := s.connect(ctx, true)
 		cancel()
@@ -134,10 +135,8 @@ func (s *session) reconnect() *connection {
 			s.setConnection(nil, notTaken)
 		}
 		s.mu.Unlock()
-		if err := delays.Wait(s.ended); err != nil {
-			return nil
-		}
 	}
+	return nil
 }
 
 // connect returns a connection that has become the session's. Only dialling is bound by ctx, since a server
