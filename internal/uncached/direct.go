@@ -1,17 +1,13 @@
 package uncached
 
-import (
-	"os"
-
-	"golang.org/x/sys/unix"
-)
+import "golang.org/x/sys/unix"
 
 // Alignment is the alignment that ReadDirect needs of an offset, a length and a buffer. Go aligns any large buffer so.
 const Alignment = 4 << 10
 
 // ReadDirect is like ReadAt, but uses O_DIRECT if the read is aligned, which takes a third of the CPU. It goes to the
-// disk even for cached bytes, and suits only a file that nobody writes to, on a descriptor that nobody shares.
-func ReadDirect(f *os.File, p []byte, offset int64) (int, error) {
+// disk even for cached bytes, and suits only bytes that nobody is writing, on a descriptor that nobody shares.
+func ReadDirect(f File, p []byte, offset int64) (int, error) {
 	return transfer(f, direct(unix.Preadv), f.ReadAt, p, offset)
 }
 

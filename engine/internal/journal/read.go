@@ -13,12 +13,13 @@ import (
 // blocks of 512 KiB, since a block that two calls share may come from the disk twice.
 const maxReadBuffer = 130 * blockSize
 
-const bulkRead = 128 << 10
+// BulkRead is the size from which a read bypasses the host's page cache.
+const BulkRead = 128 << 10
 
 // ReadAt fills p with the verified bytes at addr. A large read bypasses the host's page cache, since its caller either
 // caches the bytes itself or will not read them again.
 func (j *Journal) ReadAt(p []byte, addr Addr) error {
-	if len(p) >= bulkRead {
+	if len(p) >= BulkRead {
 		return j.ReadOnce(p, addr)
 	}
 	return j.read(p, addr, keepCached)
@@ -27,7 +28,7 @@ func (j *Journal) ReadAt(p []byte, addr Addr) error {
 // TryReadAt is like ReadAt, but a small read fails with ErrCold if it would wait for the host's disk. The caller can
 // then repeat it on another goroutine, so that many reads wait at once.
 func (j *Journal) TryReadAt(p []byte, addr Addr) error {
-	if len(p) >= bulkRead {
+	if len(p) >= BulkRead {
 		return j.ReadOnce(p, addr)
 	}
 	return j.read(p, addr, onlyIfCached)
@@ -35,6 +36,14 @@ func (j *Journal) TryReadAt(p []byte, addr Addr) error {
 
 // ReadOnce is like ReadAt, but adds nothing to the host's page cache.
 func (j *Journal) ReadOnce(p []byte, addr Addr) error { return j.read(p, addr, bypassCache) }
+
+// Stream is like ReadOnce, for a large read of bytes that the page cache is unlikely to have. It takes far less CPU.
+func (j *Journal) Stream(p []byte, addr Addr) error {
+	if address.ToFileOffset(addr.Offset+int64(len(p)))+blockSize > j.synced.Load() { // Its blocks may be changing.
+		return j.ReadOnce(p, addr)
+	}
+	return j.read(p, addr, direct)
+}
 
 func (j *Journal) read(p []byte, addr Addr, policy cachePolicy) error {
 	if len(p) == 0 {

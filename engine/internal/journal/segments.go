@@ -155,6 +155,7 @@ const (
 	keepCached cachePolicy = iota
 	bypassCache
 	onlyIfCached // a read fails rather than wait for the disk
+	direct       // a read goes to the disk even for cached bytes
 )
 
 type transfer func(uncached.File, []byte, int64) (int, error)
@@ -163,9 +164,14 @@ type transfer func(uncached.File, []byte, int64) (int, error)
 func (s *segments) readAt(p []byte, fileOffset int64, policy cachePolicy) error {
 	read := [...]transfer{
 		keepCached: uncached.File.ReadAt, bypassCache: uncached.ReadAt, onlyIfCached: uncached.TryReadAt,
+		direct: uncached.ReadDirect,
 	}[policy]
+	open := s.reader
+	if policy == direct { // Such a read changes the flags of its descriptor.
+		open = s.openReader
+	}
 	return s.each(fileOffset, int64(len(p)), func(start, offset, lo, hi int64) error {
-		f, err := s.reader(start)
+		f, err := open(start)
 		if errors.Is(err, fs.ErrNotExist) {
 			clear(p[lo:hi])
 			return nil
@@ -186,17 +192,27 @@ func (s *segments) readAt(p []byte, fileOffset int64, policy cachePolicy) error 
 	})
 }
 
-func (s *segments) reader(start int64) (*sharedFile, error) {
+// openReader opens a segment for the caller alone, who must release it.
+func (s *segments) openReader(start int64) (*sharedFile, error) {
+	file, err := s.fs.Open(s.path(start))
+	if err != nil {
+		return nil, err
+	}
+	f := &sharedFile{File: file}
+	f.refs.Store(1)
+	return f, nil
+}
+
+// reader is like openReader, but keeps the file open for later callers.
+func (s *segments) reader(start int64) (_ *sharedFile, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	f, ok := s.reading.Get(start)
 	if !ok {
-		file, err := s.fs.Open(s.path(start))
+		f, err = s.openReader(start)
 		if err != nil {
 			return nil, err
 		}
-		f = &sharedFile{File: file}
-		f.refs.Store(1)
 		s.reading.Add(start, f)
 	}
 	f.refs.Add(1)

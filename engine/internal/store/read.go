@@ -40,9 +40,12 @@ func (s *Store) readForTenantFlush(lane record.Lane, p []byte, addr journal.Addr
 // readAt reads from the journal while it holds the bytes, and they verify. Otherwise it reads what has been flushed.
 func (s *Store) readAt(lane record.Lane, p []byte, addr journal.Addr, mode ReadMode) error {
 	var err error
-	if mode == WaitForNothing {
+	switch {
+	case mode == WaitForNothing:
 		err = s.journal.TryReadAt(p, addr)
-	} else {
+	case mode == Streaming && len(p) >= journal.BulkRead:
+		err = s.journal.Stream(p, addr)
+	default:
 		err = s.journal.ReadAt(p, addr)
 	}
 	switch {
