@@ -69,6 +69,10 @@ func (f *File) SetAttr(c AttrChange) (Attr, error) { return f.file.SetAttr(c) }
 // Sync is the session's Sync, but fails if a rollback has taken this file's writes away.
 func (f *File) Sync() error { return f.file.Sync() }
 
+// SyncAhead does the work of a Sync that the caller expects to be asked for, if that will make the Sync quicker. It
+// promises nothing, and leaves any failure for the Sync to report.
+func (f *File) SyncAhead() { f.file.SyncAhead() }
+
 // ReadAt is io.ReaderAt's. Holes read as zeros.
 func (f *File) ReadAt(p []byte, offset int64) (int, error) { return f.file.ReadAt(p, offset) }
 

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"runtime"
 	"slices"
 	"sync/atomic"
 	"syscall"
@@ -14,11 +13,12 @@ import (
 
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sync/semaphore"
-	"golang.org/x/sys/unix"
+
+	"github.com/coppicefs/coppice/internal/spin"
 )
 
 // spinTime is how long a reader stays awake after a reply, while a program is sending one request straight after
-// another. Waking the reader's CPU would cost about as much.
+// another.
 const spinTime = 50 * time.Microsecond
 
 // These bound the memory of a mount's unanswered requests, in multiples of its largest request.
@@ -28,9 +28,6 @@ const (
 	// maxReadBuffers bounds the data of replies to reads. It is what the kernel's own queue allows for read-ahead.
 	maxReadBuffers = maxBackground
 )
-
-// spinners counts the process's readers that are spinning. They never take more than half of its CPUs.
-var spinners atomic.Int32
 
 // loop carries requests from a mount's device to go-fuse's parser, and the replies back. It replaces the loop of
 // go-fuse's Server, which always keeps spare readers and so is slower for a program that waits for each reply.
@@ -117,7 +114,7 @@ func (l *loop) read() {
 func (l *loop) readOne(expected bool) (stay, hurried bool) {
 	began := time.Now()
 	if expected {
-		l.spin(began)
+		spin.Await(l.fd, began.Add(spinTime))
 	}
 	q, err := l.receive()
 	if errors.Is(err, syscall.EAGAIN) { // The loop is being drained.
@@ -131,22 +128,6 @@ func (l *loop) readOne(expected bool) (stay, hurried bool) {
 	soon := time.Since(began) < 2*spinTime // The second spinTime allows for a wake-up.
 	alone, stay := l.answer(q, cap(q)-headroom)
 	return stay, alone && soon
-}
-
-// spin stays awake until a request arrives, or spinTime has passed.
-func (l *loop) spin(since time.Time) {
-	defer spinners.Add(-1)
-	if int(spinners.Add(1)) > runtime.GOMAXPROCS(0)/2 {
-		return
-	}
-	for !l.hasRequest() && time.Since(since) < spinTime {
-		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // The program may be waiting for this CPU.
-	}
-}
-
-func (l *loop) hasRequest() bool {
-	ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(l.fd), Events: unix.POLLIN}}, 0)
-	return ready > 0
 }
 
 func (l *loop) end(cause error) {
@@ -201,7 +182,7 @@ func (l *loop) answer(q request, weight int) (alone, stay bool) {
 	if awaited {
 		l.awaited.Add(-1)
 	}
-	keptOthersWaiting := alone && awaited && l.hasRequest() // The reply may bring the next request.
+	keptOthersWaiting := alone && awaited && spin.Readable(l.fd) // The reply may bring the next request.
 	l.reply(q, reply)
 	return alone, l.readers.done(weight, keptOthersWaiting)
 }

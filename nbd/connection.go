@@ -30,6 +30,7 @@ type connection struct {
 	in         *bufio.Reader
 	out        []byte // replies not yet sent
 	batch      writeBatch
+	habit      flushHabit
 	background errgroup.Group
 	// confirmed is set once the disk is known to be current for every request that has come so far.
 	confirmed bool
@@ -50,6 +51,7 @@ func (c *connection) Read(p []byte) (int, error) {
 		return 0, err
 	}
 	c.confirmed = false
+	c.anticipate()
 	return c.socket.Read(p)
 }
 
@@ -99,6 +101,7 @@ func (c *connection) serveNext(ctx context.Context) (more bool, err error) {
 			return false, err
 		}
 	}
+	c.habit.note(r)
 	switch r.Command {
 	case nbdwire.CmdDisconnect:
 		return false, nil

@@ -203,6 +203,13 @@ func (f *File) Sync() error {
 	return f.session.Sync()
 }
 
+// SyncAhead does nothing in a cluster, where a Sync with nothing to send must still ask a majority.
+func (f *File) SyncAhead() {
+	if !f.session.volume.group.Store.InCluster() {
+		_ = f.Sync() // Whatever fails this one fails the next too.
+	}
+}
+
 // Confirm is the session's Confirm.
 func (f *File) Confirm() error { return f.session.Confirm() }
 
