@@ -271,6 +271,9 @@ func (h *modelRun) work() error {
 	if err := h.endInOutage(); err != nil {
 		return err
 	}
+	if h.e.store.Halted() != nil && !h.host.lostPower() {
+		return h.requireLoud()
+	}
 	if h.host.cancelTrouble(); h.host.lostPower() {
 		return nil
 	}
