@@ -31,16 +31,20 @@ func asking(o *Options) { o.TakeOverWait = 0 }
 func salvage(o *Options) { o.Salvage = true }
 
 // askingBriefly has a start ask an owner that has no background work, and makes that answer each question at once.
-func askingBriefly(owner *Engine, b *memoryBucket) func(*Options) {
-	l := &link{memoryBucket: b}
-	l.intercept(func(verb, key string, do func() error) error {
-		err := do()
-		if verb == "put" && key == "QUESTION" {
-			_ = owner.store.Probe().AnswerQuestion(context.Background())
-		}
-		return err
-	})
-	return func(o *Options) { o.Bucket, o.TakeOverWait = l, time.Millisecond }
+// The start keeps its host's way to the bucket, so that a host without power sends nothing.
+func askingBriefly(owner *Engine) func(*Options) {
+	return func(o *Options) {
+		hosts := o.Bucket.(*link)
+		l := &link{memoryBucket: hosts.memoryBucket}
+		l.intercept(func(verb, key string, do func() error) error {
+			err := hosts.request(context.Background(), verb, key, do)
+			if verb == "put" && key == "QUESTION" {
+				_ = owner.store.Probe().AnswerQuestion(context.Background())
+			}
+			return err
+		})
+		o.Bucket, o.TakeOverWait = l, time.Millisecond
+	}
 }
 
 func cloneFS(mem *vfs.MemFS) *vfs.MemFS {

@@ -109,7 +109,7 @@ func (h *modelRun) startCopy() error {
 	}
 	h.trail = append(h.trail, "start a copy")
 	where := pick(h, []place{h.host.place.copied(), h.host.place.rebooted()})
-	twin, err := h.open(h.host.cloneTo(where), askingBriefly(h.e, h.net.bucket))
+	twin, err := h.open(h.host.cloneTo(where), askingBriefly(h.e))
 	if err == nil {
 		_ = twin.Close()
 		return errors.New("a copy started beside its original")
@@ -130,7 +130,7 @@ func (h *modelRun) handOver() error {
 	if h.rng.IntN(2) == 0 {
 		next = h.host.cloneTo(h.host.place.copied())
 	}
-	e, err := h.open(next, takeOver, askingBriefly(old, h.net.bucket))
+	e, err := h.open(next, takeOver, askingBriefly(old))
 	if err != nil {
 		return fmt.Errorf("hand over: %w", err)
 	}
