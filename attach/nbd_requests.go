@@ -175,7 +175,11 @@ func (k *kernelConnection) execute(r nbdwire.Request, data []byte) (err error) {
 			err = k.disk.Write(data[done:min(done+piece, len(data))], offset+int64(done), vfs.WriteOptions{})
 		}
 	case nbdwire.CmdTrim, nbdwire.CmdWriteZeroes:
-		err = k.disk.Punch(offset, int64(r.Length))
+		if r.Command == nbdwire.CmdWriteZeroes && r.Flags&nbdwire.CmdFlagNoHole != 0 {
+			err = k.disk.Allocate(offset, int64(r.Length), vfs.AllocateOptions{Zero: true})
+		} else {
+			err = k.disk.Punch(offset, int64(r.Length))
+		}
 	case nbdwire.CmdFlush:
 	default:
 		err = vfs.ErrInvalid

@@ -9,6 +9,7 @@ package backends
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"strings"
 	"time"
@@ -32,7 +33,7 @@ type Bucket interface {
 }
 
 // Credentials are a provider's usual environment variables, such as AWS_ACCESS_KEY_ID, by name. If they are not nil, a
-// provider uses no other source. Otherwise it looks wherever its SDK does.
+// provider uses only the sources that they name. Otherwise it looks wherever its SDK does.
 type Credentials map[string]string
 
 // Version identifies one content of one object, as an ETag does. It is opaque to all but its provider.
@@ -80,6 +81,18 @@ var (
 	ErrRefused   = errors.New("the request was refused")
 	// ErrFull means that a write would pass a quota, or that the store has no space left.
 	ErrFull = errors.New("the bucket is full")
+)
+
+// These say more about some of those failures, and match them too.
+var (
+	// ErrExpired means that the credentials were good once, and must be renewed.
+	ErrExpired = fmt.Errorf("%w, because the credentials have expired", ErrDenied)
+	// ErrNoCredentials means that the provider found none to use.
+	ErrNoCredentials = fmt.Errorf("%w, for lack of credentials", ErrDenied)
+	// ErrUnsupported means that the store lacks a feature.
+	ErrUnsupported = fmt.Errorf("%w, because the store does not implement it", ErrRefused)
+	// ErrObject lasts for one object, such as one that is archived, locked or forbidden. The bucket itself works.
+	ErrObject = fmt.Errorf("%w for this object", ErrRefused)
 )
 
 // ErrThrottled is a transient failure that calls for a longer pause before the next attempt.

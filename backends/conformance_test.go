@@ -46,8 +46,6 @@ func TestFakeS3Conforms(t *testing.T) {
 	buckettest.Run(t, "s3://bucket/some/prefix?endpoint="+fakeS3(t, direct))
 }
 
-func TestFakeR2Conforms(t *testing.T) { buckettest.Run(t, "r2://bucket?endpoint="+fakeS3(t, direct)) }
-
 func TestFakeGCSConforms(t *testing.T) {
 	buckettest.Run(t, "gs://bucket/some/prefix/?endpoint="+fakeGCS(t))
 }

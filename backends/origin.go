@@ -31,7 +31,9 @@ type Origin interface {
 type Query struct {
 	Prefix string
 	// Deep lists every object. Otherwise the keys that have a slash after the prefix are grouped into Folder entries.
-	Deep  bool
+	Deep bool
+	// After, if set, starts the listing after that key. It needs a store whose listings say that it is Seekable.
+	After string
 	From  Token
 	Limit int
 }
@@ -40,6 +42,8 @@ type Query struct {
 type Listing struct {
 	Entries []Entry
 	Next    Token
+	// Seekable says that the store honours Query.After.
+	Seekable bool
 }
 
 // Entry is an object, with its Version, or a folder. An object whose key ends in a slash marks a folder.
@@ -49,6 +53,8 @@ type Entry struct {
 	Folder bool
 	// VersionID identifies this version in a bucket that keeps old versions, for a store where Version cannot.
 	VersionID string
+	// Archived is set if the object must be restored before it can be read. Only Describe is sure to set it.
+	Archived bool
 	// Properties is nil in a listing if the store does not include them there.
 	Properties *Properties
 }
@@ -76,6 +82,21 @@ type Write struct {
 	// Start, if set, is an existing object whose bytes are a prefix of Body, or all of it. Where it can, the store
 	// copies those bytes itself, and then fails with ErrCondition if that object has changed.
 	Start *Entry
+	// Begun, if set, is given the id of an upload in parts, before any part is sent. A store bills for the parts until
+	// the upload has ended, so a caller that may crash must keep the id for Aborter.
+	Begun func(upload string) error
+}
+
+// Aborter is an Origin that calls Write.Begun.
+type Aborter interface {
+	// Abort drops the parts of an upload. It is not an error if the upload has ended.
+	Abort(ctx context.Context, key, upload string) error
+}
+
+// Fetcher is an Origin whose listings lack Properties, and that can send those with an object's bytes.
+type Fetcher interface {
+	// Fetch is Read of a whole object that is not empty. It returns what Describe would, without any Settings.
+	Fetch(ctx context.Context, o Entry, p []byte) (Entry, error)
 }
 
 // IsCopy reports whether Start holds the whole of Body.
@@ -87,20 +108,29 @@ func (w Write) Tail() *io.SectionReader {
 }
 
 // ReliableOrigin is like Reliable, for an Origin.
-type ReliableOrigin struct {
-	*Reliable
-	origin Origin
-}
+type ReliableOrigin struct{ *Reliable }
 
 // NewReliableOrigin wraps a provider's bucket.
-func NewReliableOrigin(o Origin, p Policy) *ReliableOrigin {
-	return &ReliableOrigin{NewReliable(o, p), o}
+func NewReliableOrigin(o Origin, p Policy) *ReliableOrigin { return &ReliableOrigin{NewReliable(o, p)} }
+
+// OpenReliableOrigin wraps the bucket that open returns. It opens the bucket again when access is denied, so that
+// credentials which have been renewed are found.
+func OpenReliableOrigin(open func() (Origin, error), p Policy) (*ReliableOrigin, error) {
+	o, err := open()
+	if err != nil {
+		return nil, err
+	}
+	r := NewReliableOrigin(o, p)
+	r.reopen = func() (Bucket, error) { return open() }
+	return r, nil
 }
+
+func (r *ReliableOrigin) origin() Origin { return r.provider().(Origin) }
 
 // Browse is part of Origin.
 func (r *ReliableOrigin) Browse(ctx context.Context, q Query) (page Listing, err error) {
 	err = r.do(ctx, call{"list", q.Prefix, 0, func(ctx context.Context) (_ int64, err error) {
-		page, err = r.origin.Browse(ctx, q)
+		page, err = r.origin().Browse(ctx, q)
 		return 0, err
 	}})
 	return page, err
@@ -109,8 +139,8 @@ func (r *ReliableOrigin) Browse(ctx context.Context, q Query) (page Listing, err
 // Describe is part of Origin.
 func (r *ReliableOrigin) Describe(ctx context.Context, key string) (o Entry, err error) {
 	err = r.do(ctx, call{"describe", key, 0, func(ctx context.Context) (_ int64, err error) {
-		o, err = r.origin.Describe(ctx, key)
-		return 0, err
+		o, err = r.origin().Describe(ctx, key)
+		return 0, explainDenial(ctx, r.origin(), key, err)
 	}})
 	return o, err
 }
@@ -118,14 +148,44 @@ func (r *ReliableOrigin) Describe(ctx context.Context, key string) (o Entry, err
 // Read is part of Origin.
 func (r *ReliableOrigin) Read(ctx context.Context, o Entry, offset int64, p []byte) error {
 	return r.do(ctx, call{"get", o.Key, int64(len(p)), func(ctx context.Context) (int64, error) {
-		return int64(len(p)), r.origin.Read(ctx, o, offset, p)
+		return int64(len(p)), r.explainRead(ctx, o, r.origin().Read(ctx, o, offset, p))
+	}})
+}
+
+func (r *ReliableOrigin) explainRead(ctx context.Context, o Entry, err error) error {
+	err = explainDenial(ctx, r.origin(), o.Key, err)
+	if errors.Is(err, ErrNotFound) {
+		return ErrCondition
+	}
+	return err
+}
+
+// Fetch is part of Fetcher. It fails with ErrUnsupported if the provider is not one.
+func (r *ReliableOrigin) Fetch(ctx context.Context, o Entry, p []byte) (found Entry, err error) {
+	if _, ok := r.origin().(Fetcher); !ok {
+		return found, ErrUnsupported
+	}
+	err = r.do(ctx, call{"get", o.Key, int64(len(p)), func(ctx context.Context) (_ int64, err error) {
+		found, err = r.origin().(Fetcher).Fetch(ctx, o, p)
+		return int64(len(p)), r.explainRead(ctx, o, err)
+	}})
+	return found, err
+}
+
+// Abort is part of Aborter.
+func (r *ReliableOrigin) Abort(ctx context.Context, key, upload string) error {
+	if _, ok := r.origin().(Aborter); !ok {
+		return nil
+	}
+	return r.do(ctx, call{"delete", key, 0, func(ctx context.Context) (int64, error) {
+		return 0, r.origin().(Aborter).Abort(ctx, key, upload)
 	}})
 }
 
 // Write is part of Origin.
 func (r *ReliableOrigin) Write(ctx context.Context, w Write) (o Entry, err error) {
 	err = r.do(ctx, call{"put", w.Key, w.Body.Size(), func(ctx context.Context) (_ int64, err error) {
-		o, err = r.origin.Write(ctx, w)
+		o, err = r.origin().Write(ctx, w)
 		return w.Body.Size(), err
 	}})
 	return o, err
@@ -140,7 +200,7 @@ func (r *ReliableOrigin) Remove(ctx context.Context, key string, version Version
 	tries := 0
 	err := r.do(ctx, call{"delete", key, 0, func(ctx context.Context) (int64, error) {
 		tries++
-		return 0, r.origin.Remove(ctx, key, version)
+		return 0, r.origin().Remove(ctx, key, version)
 	}})
 	if tries > 1 && (err == nil || errors.Is(err, ErrCondition)) {
 		return ErrUnanswered

@@ -23,6 +23,9 @@ func Probe(ctx context.Context, b Bucket) (err error) {
 	}
 	key := bucketspec.NewProbeKey()
 	first, err := b.Put(ctx, key, Text("first"), Condition{Absent: true})
+	if errors.Is(err, ErrUnsupported) {
+		return fmt.Errorf("the store has no conditional writes, so it cannot keep a second owner out: %w", err)
+	}
 	if err != nil {
 		return fmt.Errorf("the bucket cannot be written: %w", err)
 	}

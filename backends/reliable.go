@@ -46,17 +46,18 @@ type Try struct {
 
 // Reliable is a Bucket that retries, times out and observes another's requests.
 type Reliable struct {
-	bucket Bucket
+	renewal
 	policy Policy
 }
 
 // NewReliable wraps a provider's bucket.
 func NewReliable(b Bucket, p Policy) *Reliable {
-	return &Reliable{bucket: b, policy: Policy{cmp.Or(p.Attempts, 6), cmp.Or(p.Timeout, 15*time.Second), p.Observe}}
+	p.Attempts, p.Timeout = cmp.Or(p.Attempts, 6), cmp.Or(p.Timeout, 15*time.Second)
+	return &Reliable{renewal: renewal{bucket: b}, policy: p}
 }
 
 // Close closes the provider's bucket.
-func (r *Reliable) Close() error { return r.bucket.Close() }
+func (r *Reliable) Close() error { return r.provider().Close() }
 
 // call is one request that may be attempted several times. Its try function returns the bytes transferred.
 type call struct {
@@ -69,7 +70,11 @@ func (r *Reliable) do(ctx context.Context, c call) error {
 	timeout := r.policy.Timeout + time.Duration(c.size/slowestRate)*time.Second
 	delays := backoff.Backoff{First: firstDelay, Max: longestDelay, Jitter: true}
 	for attempt, timeouts := 1, 0; ; attempt++ {
+		provider := r.provider()
 		err := r.attempt(ctx, c, timeout)
+		if errors.Is(err, ErrDenied) && r.renew(provider) {
+			err = r.attempt(ctx, c, timeout)
+		}
 		if errors.Is(err, errTimedOut) {
 			timeouts++
 		}
@@ -119,8 +124,8 @@ func (r *Reliable) attempt(ctx context.Context, c call, timeout time.Duration) e
 // Get is part of Bucket.
 func (r *Reliable) Get(ctx context.Context, key string, offset int64, p []byte) (o Object, err error) {
 	err = r.do(ctx, call{"get", key, int64(len(p)), func(ctx context.Context) (_ int64, err error) {
-		o, err = r.bucket.Get(ctx, key, offset, p)
-		return int64(o.Filled(offset, len(p))), err
+		o, err = r.provider().Get(ctx, key, offset, p)
+		return int64(o.Filled(offset, len(p))), explainDenial(ctx, r.provider(), key, err)
 	}})
 	return o, err
 }
@@ -131,7 +136,7 @@ func (r *Reliable) Put(ctx context.Context, key string, body *io.SectionReader, 
 	tries := 0
 	err = r.do(ctx, call{"put", key, body.Size(), func(ctx context.Context) (_ int64, err error) {
 		tries++
-		v, err = r.bucket.Put(ctx, key, body, when)
+		v, err = r.provider().Put(ctx, key, body, when)
 		return body.Size(), err
 	}})
 	if tries == 1 || !errors.Is(err, ErrCondition) {
@@ -174,7 +179,7 @@ func (r *Reliable) holds(ctx context.Context, key string, body *io.SectionReader
 // List is part of Bucket.
 func (r *Reliable) List(ctx context.Context, prefix string, from Token, limit int) (page Page, err error) {
 	err = r.do(ctx, call{"list", prefix, 0, func(ctx context.Context) (_ int64, err error) {
-		page, err = r.bucket.List(ctx, prefix, from, limit)
+		page, err = r.provider().List(ctx, prefix, from, limit)
 		return 0, err
 	}})
 	return page, err
@@ -183,6 +188,6 @@ func (r *Reliable) List(ctx context.Context, prefix string, from Token, limit in
 // Delete is part of Bucket.
 func (r *Reliable) Delete(ctx context.Context, key string) error {
 	return r.do(ctx, call{"delete", key, 0, func(ctx context.Context) (int64, error) {
-		return 0, r.bucket.Delete(ctx, key)
+		return 0, r.provider().Delete(ctx, key)
 	}})
 }

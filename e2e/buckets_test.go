@@ -5,9 +5,11 @@ package e2e
 import (
 	"encoding/base64"
 	"net"
+	"net/http"
 	"os/exec"
 	"testing"
 
+	"github.com/Azure/azure-sdk-for-go/sdk/azcore/policy"
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/container"
 	"github.com/fsouza/fake-gcs-server/fakestorage"
 	"github.com/stretchr/testify/require"
@@ -52,11 +54,12 @@ func azurite(t *testing.T) string {
 	t.Setenv("AZURE_STORAGE_KEY", key)
 	client := must(container.NewClientWithSharedKeyCredential(endpoint+"/bucket",
 		must(container.NewSharedKeyCredential(account, key)), nil))
+	known := policy.WithHTTPHeader(t.Context(), http.Header{"x-ms-version": {"2021-12-02"}})
 	cmd := exec.Command("azurite-blob", "--blobHost", host, "--blobPort", port,
-		"--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck", "--silent")
+		"--disableTelemetry", "--inMemoryPersistence", "--silent")
 	cmd.Dir = t.TempDir()
 	t.Cleanup(must(launch.Emulate(cmd, address, func() error {
-		_, err := client.Create(t.Context(), nil)
+		_, err := client.Create(known, nil)
 		return err
 	}, "AZURITE_ACCOUNTS="+account+":"+key)).Stop)
 	return "azblob://bucket/prefix?endpoint=" + endpoint

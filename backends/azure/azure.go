@@ -2,13 +2,11 @@
 package azure
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/http"
-	"os"
-	"strings"
+	"sync/atomic"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/azcore"
 	"github.com/Azure/azure-sdk-for-go/sdk/azcore/policy"
@@ -21,74 +19,69 @@ import (
 	"github.com/coppicefs/coppice/backends/internal/rest"
 )
 
+// apiVersion is the oldest that has all that this package uses. Some accounts refuse the SDK's own, which is the newest
+// (Azure/azure-sdk-for-go#27543).
+const apiVersion = "2021-12-02"
+
 // Config describes a container.
 type Config struct {
 	Container string
 	Prefix    string // empty, or ending in a slash
-	// Endpoint is the account's URL. The default is Azure's, for AZURE_STORAGE_ACCOUNT.
+	// Account defaults to AZURE_STORAGE_ACCOUNT.
+	Account string
+	// Endpoint is the account's URL. The default is Azure's.
 	Endpoint string
 	// EncryptionScope names the scope, and so the key, to encrypt with. Without one, the
 	// container's own settings apply.
 	EncryptionScope string
 	Credentials     backends.Credentials
+	// Anonymous sends requests with no credentials.
+	Anonymous bool
 }
 
 // Bucket is a prefix of a container.
 type Bucket struct {
 	client *container.Client
 	config Config
+	// These are learnt from the store's answers.
+	versioned, softDeletes atomic.Bool
 }
 
-// Open returns a Bucket, and makes no request. It uses AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT with
-// AZURE_STORAGE_KEY, or else the SDK's default credential.
+// Open returns a Bucket, and makes no request.
 func Open(c Config) (*Bucket, error) {
-	client, err := connect(c)
+	b := &Bucket{config: c}
+	transport := http.DefaultTransport.(*http.Transport).Clone()
+	transport.MaxIdleConns, transport.MaxIdleConnsPerHost = rest.IdleConnections, rest.IdleConnections
+	transport.DisableCompression = true // Otherwise a blob that is stored with gzip would be unpacked.
+	var err error
+	b.client, err = c.connect(&container.ClientOptions{ClientOptions: azcore.ClientOptions{
+		Retry:           policy.RetryOptions{MaxRetries: -1},
+		Telemetry:       policy.TelemetryOptions{Disabled: true},
+		Transport:       &http.Client{Transport: transport},
+		PerCallPolicies: []policy.Policy{(*exchange)(b)},
+	}})
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", backends.ErrDenied, err)
 	}
-	return &Bucket{client, c}, nil
+	return b, nil
 }
 
-func connect(c Config) (*container.Client, error) {
-	transport := http.DefaultTransport.(*http.Transport).Clone()
-	transport.MaxIdleConnsPerHost = 64
-	transport.DisableCompression = true // Otherwise a blob that is stored with gzip would be unpacked.
-	options := &container.ClientOptions{ClientOptions: azcore.ClientOptions{
-		Retry:     policy.RetryOptions{MaxRetries: -1},
-		Telemetry: policy.TelemetryOptions{Disabled: true},
-		Transport: &http.Client{Transport: transport},
-	}}
-	variable := os.Getenv
-	if c.Credentials != nil {
-		variable = func(name string) string { return c.Credentials[name] }
-	}
-	if connection := variable("AZURE_STORAGE_CONNECTION_STRING"); connection != "" {
-		if c.Endpoint != "" {
-			connection = strings.TrimRight(connection, ";") + ";BlobEndpoint=" + c.Endpoint
-		}
-		return container.NewClientFromConnectionString(connection, c.Container, options)
-	}
-	account, key := variable("AZURE_STORAGE_ACCOUNT"), variable("AZURE_STORAGE_KEY")
-	if account == "" && (c.Endpoint == "" || key != "") {
-		return nil, errors.New("set AZURE_STORAGE_ACCOUNT, or AZURE_STORAGE_CONNECTION_STRING")
-	}
-	address := strings.TrimSuffix(cmp.Or(c.Endpoint, "https://"+account+".blob.core.windows.net"), "/") +
-		"/" + c.Container
-	if key != "" {
-		credential, err := container.NewSharedKeyCredential(account, key)
-		if err != nil {
-			return nil, errors.New("AZURE_STORAGE_KEY is not base64")
-		}
-		return container.NewClientWithSharedKeyCredential(address, credential, options)
-	}
-	if c.Credentials != nil {
-		return nil, errors.New("the credentials must set AZURE_STORAGE_KEY, or AZURE_STORAGE_CONNECTION_STRING")
-	}
-	credential, err := azidentity.NewDefaultAzureCredential(nil)
+// exchange is a policy.Policy that sets each request's version, and learns from each answer.
+type exchange Bucket
+
+func (e *exchange) Do(request *policy.Request) (*http.Response, error) {
+	request.Raw().Header["x-ms-version"] = []string{apiVersion} //nolint:staticcheck // The SDK uses this spelling.
+	response, err := request.Next()
 	if err != nil {
-		return nil, err
+		return response, err
 	}
-	return container.NewClient(address, credential, options)
+	if response.Header.Get("X-Ms-Version-Id") != "" {
+		e.versioned.Store(true)
+	}
+	if response.Header.Get("X-Ms-Delete-Type-Permanent") == "false" {
+		e.softDeletes.Store(true)
+	}
+	return response, nil
 }
 
 // Close is part of backends.Bucket.
@@ -110,17 +103,33 @@ func statusOf(err error) int {
 	return 0
 }
 
+// classify goes by https://learn.microsoft.com/rest/api/storageservices/blob-service-error-codes. Most of its 409s and
+// 412s are about a blob that is leased, immutable, archived or of another type, and so are lasting.
 func classify(err error) error {
+	if refusal, ok := errors.AsType[*azidentity.AuthenticationFailedError](err); ok && refusal.RawResponse != nil &&
+		refusal.RawResponse.StatusCode < http.StatusInternalServerError {
+		return fmt.Errorf("%w: Azure refused the server's identity (HTTP %d)", backends.ErrDenied,
+			refusal.RawResponse.StatusCode)
+	}
+	if known, ok := errors.AsType[credentialsError](err); ok {
+		return known.error
+	}
 	response, ok := errors.AsType[*azcore.ResponseError](err)
 	switch {
 	case !ok:
 		return rest.WithoutURL(err)
 	case bloberror.HasCode(err, bloberror.ContainerNotFound):
 		return backends.ErrNoBucket
-	case bloberror.HasCode(err, bloberror.BlobAlreadyExists): // Azure answers 409 where other stores answer 412.
+	case bloberror.HasCode(err, bloberror.BlobAlreadyExists, bloberror.ConditionNotMet,
+		bloberror.SourceConditionNotMet, bloberror.TargetConditionNotMet):
 		return backends.ErrCondition
-	case bloberror.HasCode(err, bloberror.MD5Mismatch, bloberror.InvalidBlockList):
+	case bloberror.HasCode(err, bloberror.MD5Mismatch, bloberror.InvalidBlockList, bloberror.PendingCopyOperation):
 		return fmt.Errorf("the store failed (%s)", response.ErrorCode) // Another attempt may work.
+	case bloberror.HasCode(err, bloberror.BlobArchived, bloberror.BlobBeingRehydrated):
+		return fmt.Errorf("%w: it is archived; restore it first", backends.ErrObject)
+	case response.StatusCode == http.StatusConflict, response.StatusCode == http.StatusPreconditionFailed &&
+		response.ErrorCode != "" && !bloberror.HasCode(err, bloberror.CannotVerifyCopySource):
+		return fmt.Errorf("%w (%s)", backends.ErrObject, response.ErrorCode)
 	}
 	return rest.StatusError(response.StatusCode, response.ErrorCode)
 }

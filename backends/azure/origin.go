@@ -38,6 +38,7 @@ func (b *Bucket) Browse(ctx context.Context, q backends.Query) (page backends.Li
 				Version:  version(p.ETag),
 			},
 			VersionID: value(item.VersionID),
+			Archived:  value(p.AccessTier) == blob.AccessTierArchive,
 			Properties: &backends.Properties{Metadata: metadataOf(item.Metadata), Headers: backends.Headers{
 				CacheControl:       value(p.CacheControl),
 				ContentDisposition: value(p.ContentDisposition),
@@ -102,30 +103,38 @@ func (b *Bucket) Describe(ctx context.Context, key string) (backends.Entry, erro
 	return e, err
 }
 
-// find returns the blob that stands for a key, under its own name.
+// find returns the blob that stands for a key, under its own name. A folder's marker is a blob with the folder's name
+// and folderFlag. An account without Data Lake's hierarchy may have one whose name ends in a slash instead.
 func (b *Bucket) find(ctx context.Context, key string) (backends.Entry, error) {
-	e, err := b.describe(ctx, key)
-	name, isFolder := strings.CutSuffix(key, "/")
-	if isFolder && name != "" && errors.Is(err, backends.ErrNotFound) {
-		e, err = b.describe(ctx, name)
-		if err == nil && !marksFolder(e) {
-			err = backends.ErrNotFound
-		}
-	} else if err == nil && marksFolder(e) {
+	name, isFolder := markerName(key)
+	e, err := b.describe(ctx, name)
+	if err == nil && marksFolder(e) != isFolder {
 		err = backends.ErrNotFound
+	}
+	if !isFolder || !errors.Is(err, backends.ErrNotFound) {
+		return e, err
+	}
+	e, err = b.describe(ctx, key)
+	if errors.Is(err, backends.ErrRefused) && !errors.Is(err, backends.ErrObject) { // Data Lake has no such names.
+		return e, backends.ErrNotFound
 	}
 	return e, err
 }
 
-// blobNameOf returns the name of the blob to change for a key. A folder's marker may lack the key's final slash.
+// markerName returns the name of the blob that a new object with a key gets, and whether that marks a folder.
+func markerName(key string) (name string, isFolder bool) {
+	if name, found := strings.CutSuffix(key, "/"); found && name != "" {
+		return name, true
+	}
+	return key, false
+}
+
+// blobNameOf returns the name of the blob that stands for a key. It fails with ErrNotFound only for a folder.
 func (b *Bucket) blobNameOf(ctx context.Context, key string) (string, error) {
-	if !strings.HasSuffix(key, "/") {
+	if _, isFolder := markerName(key); !isFolder {
 		return key, nil
 	}
 	e, err := b.find(ctx, key)
-	if errors.Is(err, backends.ErrNotFound) {
-		return key, nil
-	}
 	return e.Key, err
 }
 
@@ -149,7 +158,8 @@ func (b *Bucket) describe(ctx context.Context, name string) (backends.Entry, err
 		},
 		Metadata: metadataOf(out.Metadata), Settings: map[string]string{settingScope: value(out.EncryptionScope)},
 	}
-	if !value(out.AccessTierInferred) {
+	archived := value(out.AccessTier) == string(blob.AccessTierArchive)
+	if !value(out.AccessTierInferred) && !archived { // What replaces an archived blob must be readable.
 		p.Settings[settingTier] = value(out.AccessTier)
 	}
 	if status := value(out.CopyStatus); status == blob.CopyStatusTypeFailed || status == blob.CopyStatusTypeAborted {
@@ -159,7 +169,7 @@ func (b *Bucket) describe(ctx context.Context, name string) (backends.Entry, err
 		Object: backends.Object{
 			Key: name, Size: value(out.ContentLength), Modified: value(out.LastModified), Version: version(out.ETag),
 		},
-		VersionID: value(out.VersionID), Properties: p,
+		VersionID: value(out.VersionID), Archived: archived, Properties: p,
 	}, nil
 }
 

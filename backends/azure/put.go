@@ -8,11 +8,15 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"mime"
+	"regexp"
 	"time"
+	"unicode"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/azcore"
 	"github.com/Azure/azure-sdk-for-go/sdk/azcore/streaming"
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/blob"
+	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/bloberror"
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/blockblob"
 
 	"github.com/coppicefs/coppice/backends"
@@ -25,6 +29,7 @@ const (
 	// shortestBlockID is the shortest id that can be drawn at random without colliding with a racing writer's.
 	shortestBlockID  = 8
 	copyPollInterval = 200 * time.Millisecond
+	largestBlobPut   = 5000 << 20
 )
 
 // upload is one put or copy.
@@ -71,13 +76,25 @@ func (b *Bucket) Put(
 
 // Write is part of backends.Origin.
 func (b *Bucket) Write(ctx context.Context, w backends.Write) (o backends.Entry, err error) {
-	name := w.Key
-	if w.When.Version != "" {
-		if name, err = b.blobNameOf(ctx, w.Key); err != nil {
-			return o, err
+	name, isFolder := markerName(w.Key)
+	if isFolder && w.When.Version != "" {
+		name, err = b.blobNameOf(ctx, w.Key)
+		if err != nil {
+			return o, rest.Superseded(0, err)
 		}
 	}
-	done, err := b.newUpload(name, w).send(ctx)
+	u := b.newUpload(name, w)
+	if name != w.Key {
+		u.metadata[folderFlag] = new("true")
+	} else {
+		delete(u.metadata, folderFlag)
+	}
+	done, err := u.send(ctx)
+	// Data Lake takes no blocks for a file that its own API made, nor does a blob on which another tool has left blocks.
+	if bloberror.HasCode(err, "BlobOperationNotSupported", bloberror.InvalidBlobOrBlock) &&
+		w.Body.Size() <= largestBlobPut {
+		done, err = u.putWhole(ctx)
+	}
 	err = classify(err)
 	if errors.Is(err, backends.ErrNotFound) && (w.When.Version != "" || w.Start != nil) {
 		err = backends.ErrCondition
@@ -101,7 +118,7 @@ func (b *Bucket) newUpload(name string, w backends.Write) upload {
 		},
 	}
 	for name, text := range w.Metadata {
-		u.metadata[name] = &text
+		u.metadata[metadataName(name)] = new(mime.QEncoding.Encode("utf-8", text))
 	}
 	if scope := cmp.Or(w.Settings[settingScope], b.config.EncryptionScope); scope != "" {
 		u.scope = &blob.CPKScopeInfo{EncryptionScope: &scope}
@@ -109,10 +126,21 @@ func (b *Bucket) newUpload(name string, w backends.Write) upload {
 	return u
 }
 
+var notInIdentifier = regexp.MustCompile(`\W`)
+
+// metadataName returns a name that Azure accepts, which must be a C# identifier.
+func metadataName(name string) string {
+	if name == "" || unicode.IsDigit(rune(name[0])) {
+		name = "_" + name
+	}
+	return notInIdentifier.ReplaceAllString(name, "_")
+}
+
 func (u upload) send(ctx context.Context) (writeResult, error) {
 	inPlace := u.Start != nil && u.Start.Key == u.Key && u.Start.Version == u.When.Version
+	changesMarker := u.metadata[folderFlag] != nil && u.When.Version != "" // Data Lake cannot replace a directory.
 	switch {
-	case u.IsCopy() && inPlace:
+	case u.IsCopy() && inPlace, changesMarker:
 		out, err := u.client.SetMetadata(ctx, u.metadata, &blob.SetMetadataOptions{
 			AccessConditions: conditions(u.When), CPKScopeInfo: u.scope,
 		})

@@ -1,10 +1,10 @@
 // Package bucketurl opens a bucket of any provider from its URL:
 //
 //	file:///path
-//	s3://bucket/prefix?region=&endpoint=&kms_key=
+//	s3://bucket/prefix?region=&endpoint=&kms_key=&addressing=&anonymous=&requester_pays=
 //	r2://bucket/prefix?account=&endpoint=
-//	gs://bucket/prefix?endpoint=&kms_key=
-//	azblob://container/prefix?endpoint=&kms_key=
+//	gs://bucket/prefix?endpoint=&kms_key=&anonymous=&requester_pays=&project=
+//	azblob://container/prefix?endpoint=&kms_key=&anonymous=&account=
 //
 // A URL must hold no secret, and an error never repeats a part of a URL that might hold one.
 package bucketurl
@@ -41,11 +41,10 @@ func OpenOrigin(
 	if err != nil {
 		return nil, err
 	}
-	b, err := open(ctx, u, query, credentials)
-	if err != nil {
-		return nil, err
-	}
-	return backends.NewReliableOrigin(b, policy), nil
+	lasting := context.WithoutCancel(ctx)
+	return backends.OpenReliableOrigin(func() (backends.Origin, error) {
+		return open(lasting, u, query, credentials)
+	}, policy)
 }
 
 func open(
@@ -55,25 +54,31 @@ func open(
 	if prefix != "" {
 		prefix += "/"
 	}
+	anonymous, requesterPays := query.Get("anonymous") == "true", query.Get("requester_pays") == "true"
 	switch u.Scheme {
 	case "file":
 		return dir.Open(u.Path)
 	case "gs":
 		return gcs.Open(ctx, gcs.Config{
 			Bucket: u.Host, Prefix: prefix, Endpoint: endpoint, KMSKey: key, Credentials: credentials,
+			Anonymous: anonymous, RequesterPays: requesterPays, Project: query.Get("project"),
 		})
 	case "azblob":
 		return azure.Open(azure.Config{
 			Container: u.Host, Prefix: prefix, Endpoint: endpoint, EncryptionScope: key, Credentials: credentials,
+			Anonymous: anonymous, Account: query.Get("account"),
 		})
 	case "s3":
 		return s3.Open(ctx, s3.Config{
-			Bucket:      u.Host,
-			Prefix:      prefix,
-			Endpoint:    endpoint,
-			Region:      query.Get("region"),
-			KMSKey:      key,
-			Credentials: credentials,
+			Bucket:        u.Host,
+			Prefix:        prefix,
+			Endpoint:      endpoint,
+			Region:        query.Get("region"),
+			KMSKey:        key,
+			Credentials:   credentials,
+			Addressing:    query.Get("addressing"),
+			Anonymous:     anonymous,
+			RequesterPays: requesterPays,
 		})
 	}
 	endpoint = cmp.Or(endpoint, "https://"+query.Get("account")+".r2.cloudflarestorage.com")

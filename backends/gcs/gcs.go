@@ -3,14 +3,19 @@
 package gcs
 
 import (
+	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
+	"os"
+	"slices"
 	"strconv"
 	"strings"
 
+	"cloud.google.com/go/auth"
 	"cloud.google.com/go/storage"
 	"google.golang.org/api/googleapi"
 	"google.golang.org/api/option"
@@ -28,15 +33,20 @@ type Config struct {
 	// KMSKey names the key to encrypt with. Without one, the bucket's own settings apply.
 	KMSKey      string
 	Credentials backends.Credentials
+	// Anonymous sends requests with no credentials.
+	Anonymous bool
+	// RequesterPays bills requests to the Project, which defaults to GOOGLE_CLOUD_PROJECT.
+	RequesterPays bool
+	Project       string
 }
 
 // Bucket is a prefix of a GCS bucket.
 type Bucket struct {
 	client *storage.Client
-	// xml reads objects that are stored with gzip. The SDK cannot get their stored bytes through the JSON API.
-	xml    *storage.Client
-	bucket *storage.BucketHandle
-	config Config
+	// xmlClient reads objects that are stored with gzip. The SDK cannot get their stored bytes through the JSON API.
+	xmlClient   *storage.Client
+	bucket, xml *storage.BucketHandle
+	config      Config
 }
 
 // Open finds the credentials, and makes no request to the bucket.
@@ -45,14 +55,15 @@ func Open(ctx context.Context, c Config) (*Bucket, error) {
 	if c.Endpoint != "" {
 		options = append(options, option.WithEndpoint(strings.TrimSuffix(c.Endpoint, "/")+"/storage/v1/"))
 	}
-	if strings.HasPrefix(c.Endpoint, "http://") {
-		options = append(options, option.WithoutAuthentication())
-	} else if file := c.Credentials["GOOGLE_APPLICATION_CREDENTIALS"]; file != "" {
-		options = append(options, option.WithAuthCredentialsFile(option.ServiceAccount, file))
-	} else if c.Credentials != nil {
-		return nil, errors.New(
-			"the credentials must set GOOGLE_APPLICATION_CREDENTIALS to a service account's key file")
+	identity, err := c.identity()
+	if err != nil {
+		return nil, err
 	}
+	project, err := c.payingProject()
+	if err != nil {
+		return nil, err
+	}
+	options = append(options, identity...)
 	client, err := connect(ctx, append(options, storage.WithJSONReads()))
 	if err != nil {
 		return nil, err
@@ -61,20 +72,62 @@ func Open(ctx context.Context, c Config) (*Bucket, error) {
 	if err != nil {
 		return nil, errors.Join(err, client.Close())
 	}
-	return &Bucket{client, xml, client.Bucket(c.Bucket), c}, nil
+	return &Bucket{
+		client: client, xmlClient: xml, config: c,
+		bucket: client.Bucket(c.Bucket).UserProject(project), xml: xml.Bucket(c.Bucket).UserProject(project),
+	}, nil
+}
+
+// identity returns the options that choose the credentials. With none, the SDK finds the process's own.
+func (c Config) identity() ([]option.ClientOption, error) {
+	file := c.Credentials["GOOGLE_APPLICATION_CREDENTIALS"]
+	switch {
+	case c.Anonymous || strings.HasPrefix(c.Endpoint, "http://"):
+		return []option.ClientOption{option.WithoutAuthentication()}, nil
+	case c.Credentials == nil:
+		return nil, nil
+	case file == "":
+		return nil, errors.New("the credentials must set GOOGLE_APPLICATION_CREDENTIALS to a file of credentials")
+	}
+	content, err := os.ReadFile(file)
+	if err != nil {
+		return nil, err
+	}
+	var described struct{ Type option.CredentialsType } // such as a service account, or a workload's identity
+	if json.Unmarshal(content, &described) != nil {     // The parser's error may quote a secret.
+		return nil, fmt.Errorf("%s is not the JSON of Google credentials", file)
+	}
+	return []option.ClientOption{option.WithAuthCredentialsJSON(described.Type, content)}, nil
+}
+
+// payingProject returns the project that is billed for requests, or "" if the bucket's owner is.
+func (c Config) payingProject() (string, error) {
+	if !c.RequesterPays {
+		return "", nil
+	}
+	const name = "GOOGLE_CLOUD_PROJECT"
+	project := cmp.Or(c.Project, c.Credentials[name])
+	if c.Credentials == nil {
+		project = cmp.Or(project, os.Getenv(name))
+	}
+	if project == "" {
+		return "", errors.New("requester_pays needs a project to bill; add ?project=, or set " + name)
+	}
+	return project, nil
 }
 
 func connect(ctx context.Context, options []option.ClientOption) (*storage.Client, error) {
 	client, err := storage.NewClient(context.WithoutCancel(ctx), options...)
 	if err != nil {
-		return nil, fmt.Errorf("%w: %w", backends.ErrDenied, err)
+		return nil, fmt.Errorf("%w: the server has no Google credentials; start it from a shell that has them, or "+
+			"add ?anonymous=true for a public bucket (%w)", backends.ErrNoCredentials, err)
 	}
 	client.SetRetry(storage.WithPolicy(storage.RetryNever))
 	return client, nil
 }
 
 // Close is part of backends.Bucket.
-func (b *Bucket) Close() error { return errors.Join(b.client.Close(), b.xml.Close()) }
+func (b *Bucket) Close() error { return errors.Join(b.client.Close(), b.xmlClient.Close()) }
 
 func (b *Bucket) object(key string) *storage.ObjectHandle {
 	return b.bucket.Object(b.config.Prefix + key)
@@ -91,10 +144,24 @@ func classify(err error) error {
 		return backends.ErrNoBucket
 	case errors.Is(err, storage.ErrObjectNotExist):
 		return backends.ErrNotFound
+	case ok && response.Code == http.StatusBadRequest && strings.Contains(response.Error(), "requester pays"):
+		return fmt.Errorf("%w: the requester pays; add ?requester_pays=true&project=", backends.ErrDenied)
+	case ok && slices.ContainsFunc(response.Errors, isAboutObject):
+		return fmt.Errorf("%w (HTTP %d %s)", backends.ErrObject, response.Code, response.Message)
 	case ok:
 		return rest.StatusError(response.Code, response.Message)
 	}
+	if refusal, ok := errors.AsType[*auth.Error](err); ok && refusal.Response != nil && !refusal.Temporary() {
+		return fmt.Errorf("%w, and cannot be renewed (HTTP %d)", backends.ErrExpired, refusal.Response.StatusCode)
+	}
 	return rest.WithoutURL(err)
+}
+
+// isAboutObject goes by the reasons in https://cloud.google.com/storage/docs/json_api/v1/status-codes.
+func isAboutObject(e googleapi.ErrorItem) bool {
+	return slices.Contains([]string{
+		"objectUnderActiveHold", "retentionPolicyNotMet", "resourceIsEncryptedWithCustomerEncryptionKey",
+	}, e.Reason)
 }
 
 // Get is part of backends.Bucket.

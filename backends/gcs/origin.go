@@ -37,6 +37,10 @@ func (b *Bucket) Browse(ctx context.Context, q backends.Query) (page backends.Li
 	if !q.Deep {
 		query.Delimiter = "/"
 	}
+	if q.After != "" {
+		query.StartOffset = b.config.Prefix + q.After + "\x01" // The offset itself is listed.
+	}
+	page.Seekable = true
 	var found []*storage.ObjectAttrs
 	next, err := iterator.NewPager(b.bucket.Objects(ctx, query), q.Limit, string(q.From)).NextPage(&found)
 	for _, o := range found {
@@ -108,7 +112,7 @@ func (b *Bucket) Read(ctx context.Context, o backends.Entry, offset int64, p []b
 	r, err := b.object(o.Key).Generation(generation(o.Version)).NewRangeReader(ctx, offset, int64(len(p)))
 	if err == nil && r.Attrs.Decompressed {
 		_ = r.Close() // Nothing has been read from it.
-		stored := b.xml.Bucket(b.config.Bucket).Object(b.config.Prefix + o.Key).ReadCompressed(true)
+		stored := b.xml.Object(b.config.Prefix + o.Key).ReadCompressed(true)
 		r, err = stored.Generation(generation(o.Version)).NewRangeReader(ctx, offset, int64(len(p)))
 	}
 	if err != nil {
@@ -203,7 +207,10 @@ func (b *Bucket) compose(ctx context.Context, w backends.Write) (*storage.Object
 	folder, name := path.Split(w.Key)
 	key := fmt.Sprintf("%s%s%.8x", folder, tailPrefix, sha256.Sum256([]byte(name)))
 	tail, err := b.upload(ctx, backends.Write{
-		Key: key, Body: w.Tail(), Properties: backends.Properties{Settings: w.Settings},
+		Key: key, Body: w.Tail(), Properties: backends.Properties{
+			// A colder class would bill the tail for a month or more.
+			Settings: map[string]string{settingKey: w.Settings[settingKey], settingClass: "STANDARD"},
+		},
 	})
 	if err != nil {
 		return nil, err

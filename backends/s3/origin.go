@@ -32,16 +32,18 @@ func (b *Bucket) Browse(ctx context.Context, q backends.Query) (page backends.Li
 		Bucket:            &b.config.Bucket,
 		Prefix:            b.key(q.Prefix),
 		ContinuationToken: optional(q.From),
+		StartAfter:        b.startAfter(q),
 		MaxKeys:           aws.Int32(int32(q.Limit)),
 		EncodingType:      types.EncodingTypeUrl, // XML cannot hold every key.
 	}
 	if !q.Deep {
 		in.Delimiter = aws.String("/")
 	}
-	out, err := b.client.ListObjectsV2(ctx, in)
+	out, err := b.client().ListObjectsV2(ctx, in)
 	if err != nil {
-		return page, classify(err)
+		return page, b.classify(err)
 	}
+	page.Seekable = true
 	add := func(key *string, e backends.Entry) {
 		e.Key = aws.ToString(key)
 		if out.EncodingType == types.EncodingTypeUrl && err == nil {
@@ -70,13 +72,20 @@ func (b *Bucket) Browse(ctx context.Context, q backends.Query) (page backends.Li
 	return page, err
 }
 
+func (b *Bucket) startAfter(q backends.Query) *string {
+	if q.After == "" || q.From != "" {
+		return nil
+	}
+	return b.key(q.After)
+}
+
 func version(etag *string) backends.Version { return backends.Version(aws.ToString(etag)) }
 
 // Describe is part of backends.Origin.
 func (b *Bucket) Describe(ctx context.Context, key string) (backends.Entry, error) {
-	out, err := b.client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: &b.config.Bucket, Key: b.key(key)})
+	out, err := b.client().HeadObject(ctx, &s3.HeadObjectInput{Bucket: &b.config.Bucket, Key: b.key(key)})
 	if err != nil {
-		return backends.Entry{}, classify(err)
+		return backends.Entry{}, b.classifyHead(ctx, key, err)
 	}
 	p := &backends.Properties{
 		Headers: backends.Headers{
@@ -88,11 +97,15 @@ func (b *Bucket) Describe(ctx context.Context, key string) (backends.Entry, erro
 		Settings: map[string]string{
 			settingEncryption: string(out.ServerSideEncryption),
 			settingKey:        aws.ToString(out.SSEKMSKeyId),
-			settingClass:      string(out.StorageClass),
 			settingExpires:    aws.ToString(out.ExpiresString),
 			settingRedirect:   aws.ToString(out.WebsiteRedirectLocation),
 		},
 	}
+	archival := out.StorageClass == types.StorageClassGlacier || out.StorageClass == types.StorageClassDeepArchive
+	if !archival { // What replaces an archived object must be readable.
+		p.Settings[settingClass] = string(out.StorageClass)
+	}
+	restored := strings.Contains(aws.ToString(out.Restore), `ongoing-request="false"`)
 	if aws.ToBool(out.BucketKeyEnabled) {
 		p.Settings[settingBucketKey] = "true"
 	}
@@ -107,13 +120,18 @@ func (b *Bucket) Describe(ctx context.Context, key string) (backends.Entry, erro
 			Version:  version(out.ETag),
 		},
 		VersionID: aws.ToString(out.VersionId), Properties: p,
+		Archived: archival && !restored || out.ArchiveStatus != "",
 	}, err
 }
 
 func (b *Bucket) tags(ctx context.Context, key string) (string, error) {
-	out, err := b.client.GetObjectTagging(ctx, &s3.GetObjectTaggingInput{Bucket: &b.config.Bucket, Key: b.key(key)})
+	out, err := b.client().GetObjectTagging(ctx, &s3.GetObjectTaggingInput{Bucket: &b.config.Bucket, Key: b.key(key)})
+	err = b.classify(err)
+	if errors.Is(err, backends.ErrDenied) && b.config.Anonymous { // Nothing will be written, so they are not needed.
+		return "", nil
+	}
 	if err != nil {
-		return "", classify(err)
+		return "", err
 	}
 	tags := url.Values{}
 	for _, tag := range out.TagSet {
@@ -124,42 +142,63 @@ func (b *Bucket) tags(ctx context.Context, key string) (string, error) {
 
 // Read is part of backends.Origin. It names an old version only when it must, since that takes another permission.
 func (b *Bucket) Read(ctx context.Context, o backends.Entry, offset int64, p []byte) error {
-	err := b.read(ctx, o, "", offset, p)
+	_, err := b.read(ctx, o, "", offset, p)
 	if !errors.Is(err, backends.ErrCondition) || o.VersionID == "" {
 		return err
 	}
-	if old := b.read(ctx, o, o.VersionID, offset, p); !backends.Permanent(old) {
+	if _, old := b.read(ctx, o, o.VersionID, offset, p); !backends.Permanent(old) {
 		return old
 	}
 	return err
 }
 
-func (b *Bucket) read(ctx context.Context, o backends.Entry, versionID string, offset int64, p []byte) error {
-	out, err := b.client.GetObject(ctx, &s3.GetObjectInput{
+// Fetch is part of backends.Fetcher.
+func (b *Bucket) Fetch(ctx context.Context, o backends.Entry, p []byte) (backends.Entry, error) {
+	out, err := b.read(ctx, o, "", 0, p)
+	if err != nil {
+		return backends.Entry{}, err
+	}
+	o.Modified, o.VersionID = aws.ToTime(out.LastModified), aws.ToString(out.VersionId)
+	o.Properties = &backends.Properties{
+		Headers: backends.Headers{
+			CacheControl: aws.ToString(out.CacheControl), ContentDisposition: aws.ToString(out.ContentDisposition),
+			ContentEncoding: aws.ToString(out.ContentEncoding), ContentLanguage: aws.ToString(out.ContentLanguage),
+			ContentType: aws.ToString(out.ContentType),
+		},
+		Metadata: out.Metadata,
+	}
+	return o, nil
+}
+
+// read also returns the answer, whose body it has closed.
+func (b *Bucket) read(
+	ctx context.Context, o backends.Entry, versionID string, offset int64, p []byte,
+) (*s3.GetObjectOutput, error) {
+	out, err := b.client().GetObject(ctx, &s3.GetObjectInput{
 		Bucket: &b.config.Bucket, Key: b.key(o.Key), IfMatch: optional(o.Version), VersionId: optional(versionID),
 		Range: aws.String(fmt.Sprintf("bytes=%d-%d", offset, offset+int64(len(p))-1)),
 	})
 	if err != nil {
-		return rest.Superseded(statusOf(err), classify(err))
+		return nil, rest.Superseded(statusOf(err), b.classifyRead(err))
 	}
 	size, err := rest.WholeSize(aws.ToString(out.ContentRange), aws.ToInt64(out.ContentLength), offset)
 	if err == nil && (version(out.ETag) != o.Version || size != o.Size) {
 		err = backends.ErrCondition
 	}
 	if err != nil {
-		return errors.Join(err, out.Body.Close())
+		return nil, errors.Join(err, out.Body.Close())
 	}
-	return rest.Fill(p, out.Body)
+	return out, rest.Fill(p, out.Body)
 }
 
 // Remove is part of backends.Origin.
 func (b *Bucket) Remove(ctx context.Context, key string, version backends.Version) error {
 	in := &s3.DeleteObjectInput{Bucket: &b.config.Bucket, Key: b.key(key)}
-	if b.config.Endpoint == "" { // Other stores ignore If-Match on a delete, or refuse it.
+	if b.amazon { // Other stores ignore If-Match on a delete, or refuse it.
 		in.IfMatch = optional(version)
 	}
-	_, err := b.client.DeleteObject(ctx, in)
-	err = classify(err)
+	_, err := b.client().DeleteObject(ctx, in)
+	err = b.classify(err)
 	if errors.Is(err, backends.ErrNotFound) {
 		return nil
 	}

@@ -1,6 +1,7 @@
 package s3
 
 import (
+	"cmp"
 	"context"
 	"encoding/base64"
 	"errors"
@@ -39,7 +40,7 @@ func (b *Bucket) Put(
 	ctx context.Context, key string, body *io.SectionReader, when backends.Condition,
 ) (backends.Version, error) {
 	u := upload{b, backends.Write{Key: key, Body: body, When: when}}
-	if when.Version != "" && b.config.Endpoint != "" { // MinIO ignores If-Match when the key is missing.
+	if when.Version != "" && !b.amazon { // MinIO ignores If-Match when the key is missing.
 		_, err := b.head(ctx, key)
 		if errors.Is(err, backends.ErrNotFound) {
 			return "", backends.ErrCondition
@@ -53,7 +54,7 @@ func (b *Bucket) Put(
 	if body.Size() > rest.LargestWholePut && when == (backends.Condition{}) {
 		send = u.putParts
 	}
-	o, err := u.result(send(ctx))
+	o, err := u.run(ctx, send)
 	return o.Version, err
 }
 
@@ -62,22 +63,31 @@ func (b *Bucket) Write(ctx context.Context, w backends.Write) (backends.Entry, e
 	u := upload{b, w}
 	switch {
 	case w.IsCopy() && w.Body.Size() <= largestCopy:
-		return u.result(u.copy(ctx))
+		return u.run(ctx, u.copy)
 	case w.Start != nil && w.Start.Size >= smallestPart:
 		// Not every store can copy a part.
-		if o, err := u.result(u.putParts(ctx)); !errors.Is(err, backends.ErrRefused) {
+		if o, err := u.run(ctx, u.putParts); !errors.Is(err, backends.ErrRefused) {
 			return o, err
 		}
 	}
 	u.Start = nil
 	if w.Body.Size() > rest.LargestWholePut {
-		return u.result(u.putParts(ctx))
+		return u.run(ctx, u.putParts)
 	}
-	return u.result(u.putWhole(ctx))
+	return u.run(ctx, u.putWhole)
 }
 
-func (u upload) result(etag, versionID *string, err error) (backends.Entry, error) {
-	err = classify(err)
+// run sends the upload in one of the ways, and describes the new object.
+func (u upload) run(
+	ctx context.Context, send func(context.Context) (etag, versionID *string, err error),
+) (backends.Entry, error) {
+	wasBare := u.bareETags.Load()
+	etag, versionID, err := send(ctx)
+	if statusOf(err) == http.StatusPreconditionFailed && u.learnBareETags(ctx, wasBare) {
+		etag, versionID, err = send(ctx)
+	}
+	u.noteVersion(versionID)
+	err = u.classify(err)
 	if errors.Is(err, backends.ErrNotFound) && (u.When.Version != "" || u.Start != nil) {
 		err = backends.ErrCondition // S3 answers 404 to If-Match on a missing key.
 	}
@@ -85,19 +95,31 @@ func (u upload) result(etag, versionID *string, err error) (backends.Entry, erro
 	return backends.Entry{Object: o, VersionID: aws.ToString(versionID)}, err
 }
 
-// precheck tests the condition just before a request on which a store other than Amazon's may ignore it.
-func (u upload) precheck(ctx context.Context) error {
-	if u.When == (backends.Condition{}) || u.config.Endpoint == "" {
+// precheck tests a condition just before a request on which a store other than Amazon's may ignore it.
+func (u upload) precheck(ctx context.Context, key string, when backends.Condition) error {
+	if when == (backends.Condition{}) || u.amazon {
 		return nil
 	}
-	o, err := u.head(ctx, u.Key)
+	o, err := u.head(ctx, key)
+	if errors.Is(err, backends.ErrDenied) && when.Absent { // Ceph may say that of a missing key.
+		o, err = u.listOne(ctx, key)
+	}
 	if err != nil && !errors.Is(err, backends.ErrNotFound) {
 		return err
 	}
-	if o.Version != u.When.Version {
+	if o.Version != when.Version {
 		return backends.ErrCondition
 	}
 	return nil
+}
+
+// listOne is like head, but asks a listing.
+func (u upload) listOne(ctx context.Context, key string) (backends.Object, error) {
+	page, err := u.List(ctx, key, "", 1)
+	if len(page.Objects) == 0 || page.Objects[0].Key != key {
+		return backends.Object{}, cmp.Or(err, backends.ErrNotFound)
+	}
+	return page.Objects[0], err
 }
 
 func (u upload) ifNoneMatch() *string {
@@ -114,7 +136,7 @@ func (u upload) putInput() *s3.PutObjectInput {
 		Bucket:                  &u.config.Bucket,
 		Key:                     u.key(u.Key),
 		IfNoneMatch:             u.ifNoneMatch(),
-		IfMatch:                 optional(u.When.Version),
+		IfMatch:                 u.ifMatch(u.When.Version),
 		CacheControl:            optional(h.CacheControl),
 		ContentDisposition:      optional(h.ContentDisposition),
 		ContentEncoding:         optional(h.ContentEncoding),
@@ -150,7 +172,7 @@ func (u upload) putWhole(ctx context.Context) (etag, versionID *string, err erro
 		return nil, nil, err
 	}
 	in.Body = io.NewSectionReader(u.Body, 0, u.Body.Size())
-	out, err := u.client.PutObject(ctx, in)
+	out, err := u.client().PutObject(ctx, in)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -166,11 +188,11 @@ func (u upload) copySource() *string {
 }
 
 func (u upload) copy(ctx context.Context) (etag, versionID *string, err error) {
-	if err := u.precheck(ctx); err != nil {
+	if err := u.precheck(ctx, u.Key, u.When); err != nil {
 		return nil, nil, err
 	}
 	d := u.putInput()
-	out, err := u.client.CopyObject(ctx, &s3.CopyObjectInput{
+	out, err := u.client().CopyObject(ctx, &s3.CopyObjectInput{
 		Bucket:                  d.Bucket,
 		Key:                     d.Key,
 		IfNoneMatch:             d.IfNoneMatch,
@@ -214,7 +236,7 @@ func (u upload) partSize() int64 {
 // which S3 demands after a conflict.
 func (u upload) putParts(ctx context.Context) (etag, versionID *string, err error) {
 	d := u.putInput()
-	started, err := u.client.CreateMultipartUpload(ctx, &s3.CreateMultipartUploadInput{
+	started, err := u.client().CreateMultipartUpload(ctx, &s3.CreateMultipartUploadInput{
 		Bucket:                  d.Bucket,
 		Key:                     d.Key,
 		Tagging:                 d.Tagging,
@@ -238,11 +260,14 @@ func (u upload) putParts(ctx context.Context) (etag, versionID *string, err erro
 		if err != nil {
 			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abortTimeout)
 			defer cancel()
-			_, _ = u.client.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{
-				Bucket: d.Bucket, Key: d.Key, UploadId: started.UploadId,
-			})
+			_ = u.Abort(ctx, u.Key, aws.ToString(started.UploadId)) // The upload's own failure matters more.
 		}
 	}()
+	if u.Begun != nil {
+		if err := u.Begun(aws.ToString(started.UploadId)); err != nil {
+			return nil, nil, err
+		}
+	}
 
 	parts, err := rest.SendParts(ctx, u.Body, u.partSize(),
 		func(ctx context.Context, i int, part *io.SectionReader) (types.CompletedPart, error) {
@@ -250,13 +275,16 @@ func (u upload) putParts(ctx context.Context) (etag, versionID *string, err erro
 			etag, err := u.sendPart(ctx, started.UploadId, number, part)
 			return types.CompletedPart{PartNumber: number, ETag: etag}, err
 		})
+	if err == nil && u.Start != nil { // The condition on each copied part may have been ignored.
+		err = u.precheck(ctx, u.Start.Key, backends.Condition{Version: u.Start.Version})
+	}
 	if err == nil {
-		err = u.precheck(ctx)
+		err = u.precheck(ctx, u.Key, u.When)
 	}
 	if err != nil {
 		return nil, nil, err
 	}
-	out, err := u.client.CompleteMultipartUpload(ctx, &s3.CompleteMultipartUploadInput{
+	out, err := u.client().CompleteMultipartUpload(ctx, &s3.CompleteMultipartUploadInput{
 		Bucket: d.Bucket, Key: d.Key, IfNoneMatch: d.IfNoneMatch, IfMatch: d.IfMatch,
 		UploadId: started.UploadId, MultipartUpload: &types.CompletedMultipartUpload{Parts: parts},
 	})
@@ -266,12 +294,23 @@ func (u upload) putParts(ctx context.Context) (etag, versionID *string, err erro
 	return out.ETag, out.VersionId, nil
 }
 
+// Abort is part of backends.Aborter.
+func (b *Bucket) Abort(ctx context.Context, key, upload string) error {
+	_, err := b.client().AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{
+		Bucket: &b.config.Bucket, Key: b.key(key), UploadId: &upload,
+	})
+	if statusOf(err) == http.StatusNotFound {
+		return nil
+	}
+	return b.classify(err)
+}
+
 // sendPart sends one part. The store copies a part that lies within Start, and any other is uploaded.
 func (u upload) sendPart(
 	ctx context.Context, id *string, number *int32, part *io.SectionReader,
 ) (etag *string, err error) {
 	if _, from, n := part.Outer(); u.Start != nil && from+n <= u.Start.Size {
-		out, err := u.client.UploadPartCopy(ctx, &s3.UploadPartCopyInput{
+		out, err := u.client().UploadPartCopy(ctx, &s3.UploadPartCopyInput{
 			Bucket:            &u.config.Bucket,
 			Key:               u.key(u.Key),
 			UploadId:          id,
@@ -292,7 +331,7 @@ func (u upload) sendPart(
 	if err != nil {
 		return nil, err
 	}
-	out, err := u.client.UploadPart(ctx, &s3.UploadPartInput{
+	out, err := u.client().UploadPart(ctx, &s3.UploadPartInput{
 		Bucket: &u.config.Bucket, Key: u.key(u.Key), UploadId: id, PartNumber: number, Body: part, ContentMD5: sum,
 	})
 	if err != nil {

@@ -16,10 +16,15 @@ import (
 // options lists what each scheme takes after the question mark.
 var options = map[string][]string{
 	"file":   nil,
-	"s3":     {"region", "endpoint", "kms_key"},
+	"s3":     {"region", "endpoint", "kms_key", "addressing", "anonymous", "requester_pays"},
 	"r2":     {"account", "endpoint"},
-	"gs":     {"endpoint", "kms_key"},
-	"azblob": {"endpoint", "kms_key"},
+	"gs":     {"endpoint", "kms_key", "anonymous", "requester_pays", "project"},
+	"azblob": {"endpoint", "kms_key", "anonymous", "account"},
+}
+
+// choices lists the values of the options that have only a few.
+var choices = map[string][]string{
+	"addressing": {"virtual", "path"}, "anonymous": {"true", "false"}, "requester_pays": {"true", "false"},
 }
 
 var (
@@ -82,6 +87,22 @@ func IsPublic(text string) bool {
 	return err == nil && u.Scheme != "file" && !query.Has("endpoint")
 }
 
+// IsAnonymous reports whether a valid URL asks for requests with no credentials, which can only read.
+func IsAnonymous(text string) bool {
+	_, query, err := Parse(text)
+	return err == nil && query.Get("anonymous") == "true"
+}
+
+// Parent splits a valid URL into that of the folder above it, and its last name. The name is empty for a whole bucket.
+func Parent(text string) (parent, name string) {
+	u, _, err := Parse(text)
+	if err != nil {
+		return text, ""
+	}
+	u.Path, name = path.Split(strings.TrimRight(u.Path, "/"))
+	return u.String(), name
+}
+
 // Parse checks a bucket's URL, and returns it with its options.
 func Parse(text string) (*url.URL, url.Values, error) {
 	u, err := url.Parse(strings.TrimSpace(text))
@@ -103,6 +124,18 @@ func Parse(text string) (*url.URL, url.Values, error) {
 			return nil, nil, fmt.Errorf("%s:// has no option %.40q; it takes %s",
 				u.Scheme, name, cmp.Or(strings.Join(allowed, ", "), "none"))
 		}
+		if values := choices[name]; values != nil {
+			query.Set(name, strings.ToLower(query.Get(name)))
+			if !slices.Contains(values, query.Get(name)) {
+				return nil, nil, fmt.Errorf("the option %s must be %s", name, strings.Join(values, " or "))
+			}
+		}
+	}
+	if query.Get("anonymous") == "true" && query.Get("requester_pays") == "true" {
+		return nil, nil, errors.New("a requester who pays cannot be anonymous; give only one of those options")
+	}
+	if query.Has("account") && !plainName.MatchString(query.Get("account")) {
+		return nil, nil, errors.New("the option account must be an account's name or id")
 	}
 	if u.Scheme == "r2" && query.Get("endpoint") == "" && !plainName.MatchString(query.Get("account")) {
 		return nil, nil, errors.New("an r2:// URL needs ?account=ID")

@@ -21,6 +21,9 @@ const (
 	// LargestWholePut is the largest object that is sent in one request to a store that also accepts parts.
 	LargestWholePut = 32 << 20
 
+	// IdleConnections is how many connections stay open, which is about how many a walk through small objects uses.
+	IdleConnections = 256
+
 	smallestPart  = 16 << 20
 	parallelParts = 4
 )
@@ -33,6 +36,8 @@ func StatusError(status int, detail string) error {
 		kind = backends.ErrNotFound
 	case status == http.StatusPreconditionFailed:
 		kind = backends.ErrCondition
+	case status == http.StatusNotImplemented:
+		kind = backends.ErrUnsupported
 	case status == http.StatusInsufficientStorage:
 		kind = backends.ErrFull
 	case status == http.StatusUnauthorized || status == http.StatusForbidden:

@@ -36,6 +36,7 @@ type cleaner struct {
 	copied  int64           // the live bytes that jobs have rewritten
 
 	everListed bool // what earlier owners recorded of garbage has been matched with a listing
+	deleted    bool // garbage has been deleted since old versions were last purged
 	unrecorded bool // there is garbage that is worth a manifest to record
 	// cleanedHomes has the tenants' own buckets that had nothing to clean, and the position of their last flush then.
 	cleanedHomes map[journal.Home]journal.Position

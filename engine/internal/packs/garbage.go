@@ -171,7 +171,7 @@ func (s *Store) DeleteGarbage(ctx context.Context, grace time.Duration) (deleted
 			s.memory.files.Forget(name)
 			s.mu.Lock()
 			defer s.mu.Unlock()
-			deleted += s.garbage[name].size
+			deleted, s.cleaner.deleted = deleted+s.garbage[name].size, true
 			delete(s.garbage, name)
 			return nil
 		})

@@ -91,6 +91,7 @@ type Store struct {
 	garbage   map[string]garbage
 	held      map[journal.Home]int
 	cleaner   cleaner
+	purger    purger
 
 	memory  *Memory
 	reloads singleflight.Group

@@ -127,6 +127,9 @@ func (s *Store) cleanOnce(ctx context.Context, effort packs.Effort, grace time.D
 	if err := s.packs.RecordUpkeep(ctx); err != nil {
 		return c, err
 	}
+	if err := s.packs.PurgeVersions(ctx, effort == packs.Thorough); err != nil {
+		return c, err
+	}
 	c.Waiting = s.packs.GarbageBytes()
 	err = s.cleanTenants(ctx, effort, grace, &c)
 	return c, err

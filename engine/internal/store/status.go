@@ -13,7 +13,7 @@ type Status struct {
 	LiveBytes, StoredBytes, GarbageBytes, DeadBytes int64
 	LocalBytes, CacheBytes, HostFreeBytes           int64
 	CacheHits, CacheMisses                          int64
-	Bucket                                          string
+	Bucket, Warning                                 string
 	FullestShare                                    float64
 	Counting, Encrypted                             bool
 	// Fault is the store's own, or else that of any tenant's bucket.
@@ -27,6 +27,7 @@ func (s *Store) Status() Status {
 		GarbageBytes: s.packs.GarbageBytes(), LocalBytes: s.LocalBytes(), CacheBytes: s.cachedBytes(),
 		CacheHits: s.cache.Hits.Load(), CacheMisses: s.cache.Misses.Load(),
 		Bucket: s.opts.BucketName, Encrypted: s.packs.Encrypted(), Fault: s.Fault(),
+		Warning: s.packs.RetentionWarning(),
 	}
 	if s.isAllOnHost() {
 		status.CacheBytes = s.cache.Used()

@@ -116,6 +116,14 @@ func (b *TenantBucket) Failure() error {
 	return flushing.cause
 }
 
+// RetentionWarning says what the bucket keeps of the tenant's garbage, if that is known.
+func (b *TenantBucket) RetentionWarning() string {
+	if b == nil || b.connection.Load() == nil {
+		return ""
+	}
+	return b.connection.Load().RetentionWarning()
+}
+
 // TakenOver fails once another server has taken the tenant's bucket over.
 func (b *TenantBucket) TakenOver() error {
 	if b == nil {

@@ -78,7 +78,10 @@ func (b *TenantBucket) clean(ctx context.Context, effort packs.Effort, grace tim
 	if c.GarbageBytes() == 0 {
 		b.store.packs.NoteCleaned(b.home, flushed)
 	}
-	return c.RecordUpkeep(ctx)
+	if err := c.RecordUpkeep(ctx); err != nil {
+		return err
+	}
+	return c.PurgeVersions(ctx, effort == packs.Thorough)
 }
 
 // repack rewrites mostly dead packs, as of a commit that both the server's bucket and the tenant's have reached.
