@@ -15,6 +15,8 @@ type (
 	// Disk describes a disk: its Name, Kind and Size, what it has Used, its Origin and Parent, its LastGood checkpoint,
 	// its Sessions, Labels and Schedule, and when it Expires.
 	Disk = catalog.Disk
+	// Owner is the UID and the GID of a file.
+	Owner = catalog.Owner
 	// Kind is what a disk holds.
 	Kind = catalog.Kind
 	// Session describes an open session: its Holder, whether it is ReadOnly, Exclusive or Remote, and its Locks.
@@ -60,14 +62,17 @@ type CreateOptions struct {
 	Labels Labels
 	// TTL is how long the disk is kept, or longer while it is in use. Zero is for ever.
 	TTL time.Duration
+	// Owner has the disk's root directory, and the linked objects that name no owner. The default is the user that
+	// runs the engine.
+	Owner *Owner
 }
 
-// Create makes a disk. Its root directory belongs to the user that runs the engine.
+// Create makes a disk.
 func (a *Access) Create(ctx context.Context, name string, opts CreateOptions) (_ Disk, err error) {
 	defer a.audit(&err, "create", name)
 	wanted := catalog.NewDisk{
 		Kind: opts.Kind, Size: opts.Size, ObjectLock: opts.ObjectLock, FillSize: opts.FillSize, Link: opts.Link,
-		Labels: opts.Labels, TTL: opts.TTL,
+		Labels: opts.Labels, TTL: opts.TTL, Owner: opts.Owner,
 	}
 	if opts.Fill != nil {
 		wanted.Fill = func(s *volume.Session) error { return opts.Fill(&Files{s}) }

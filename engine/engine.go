@@ -128,6 +128,7 @@ func (e *Engine) startBackground() {
 	e.history.StartHousekeeping()
 	e.catalog.Links.Start()
 	e.store.Lifetime().Go(e.defragmenter.Run)
+	e.store.Lifetime().Go(e.expireObjects)
 }
 
 // newEngine makes the engine's parts, and connects them.

@@ -14,6 +14,7 @@ var (
 	ErrReadOnly     = vfs.ErrReadOnly
 	ErrDenied       = vfs.ErrDenied
 	ErrBadToken     = vfs.ErrBadToken
+	ErrUnreadable   = vfs.ErrUnreadable
 	ErrRetained     = vfs.ErrRetained
 	ErrStale        = vfs.ErrStale
 	ErrNoSpace      = vfs.ErrNoSpace

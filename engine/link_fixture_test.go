@@ -23,16 +23,18 @@ import (
 
 // memoryOrigin is a linked bucket. By default it is like S3: versions go by content, and listings are bare.
 type memoryOrigin struct {
-	likeGCS  bool
-	noCopies bool // like a folder
-	pageSize int
-	between  atomic.Pointer[interceptor]
+	likeGCS   bool
+	noCopies  bool // like a folder
+	versioned bool
+	pageSize  int
+	between   atomic.Pointer[interceptor]
 	// remnants are folders that it lists even when they hold nothing.
 	remnants []string
 
 	mu       sync.Mutex
 	objects  map[string]plainObject
 	serial   int
+	uploads  map[string]bool // those that have begun and not ended; nil for a store that has none
 	requests map[string]int
 	// sent and fetched are the bytes that have crossed the network.
 	sent, fetched int
@@ -150,11 +152,13 @@ var errHang = errors.New("no answer")
 
 func (o *memoryOrigin) Browse(ctx context.Context, q backends.Query) (page backends.Listing, err error) {
 	err = o.request(ctx, "list", q.Prefix, func() error {
+		page.Seekable = true
 		keys := append(slices.Collect(maps.Keys(o.objects)), o.remnants...)
 		slices.Sort(keys)
 		for _, key := range keys {
 			e := o.objects[key].Entry
 			rest, inside := strings.CutPrefix(key, q.Prefix)
+			inside = inside && key > q.After
 			if name, _, deeper := strings.Cut(rest, "/"); deeper && !q.Deep {
 				e = backends.Entry{Object: backends.Object{Key: q.Prefix + name + "/"}, Folder: true}
 			} else if e.Key == "" {
@@ -212,7 +216,12 @@ func (o *memoryOrigin) Write(ctx context.Context, w backends.Write) (e backends.
 	if err != nil {
 		return e, err
 	}
+	upload, err := o.begin(w)
+	if err != nil {
+		return e, err
+	}
 	err = o.request(ctx, "put", w.Key, func() error {
+		delete(o.uploads, upload)
 		var start plainObject
 		if w.Start != nil {
 			start = o.objects[w.Start.Key]
@@ -227,6 +236,45 @@ func (o *memoryOrigin) Write(ctx context.Context, w backends.Write) (e backends.
 		return nil
 	})
 	return e, err
+}
+
+func (o *memoryOrigin) begin(w backends.Write) (upload string, err error) {
+	o.mu.Lock()
+	if o.uploads != nil && w.Begun != nil {
+		o.serial++
+		upload = fmt.Sprint("upload ", o.serial)
+		o.uploads[upload] = true
+	}
+	o.mu.Unlock()
+	if upload == "" {
+		return "", nil
+	}
+	return upload, w.Begun(upload)
+}
+
+func (o *memoryOrigin) Abort(ctx context.Context, key, upload string) error {
+	return o.request(ctx, "abort", key, func() error { delete(o.uploads, upload); return nil })
+}
+
+func (o *memoryOrigin) Fetch(ctx context.Context, e backends.Entry, p []byte) (backends.Entry, error) {
+	o.mu.Lock()
+	described := o.objects[e.Key].Entry
+	o.mu.Unlock()
+	if described.Version != e.Version {
+		return described, backends.ErrCondition
+	}
+	return described, o.Read(ctx, e, 0, p)
+}
+
+func (o *memoryOrigin) Retention(context.Context) (backends.Retention, error) {
+	return backends.Retention{Versions: o.versioned}, nil
+}
+
+func (o *memoryOrigin) OldVersions(context.Context, string, backends.Token) (backends.VersionPage, error) {
+	return backends.VersionPage{}, backends.ErrDenied
+}
+func (o *memoryOrigin) DeleteVersion(context.Context, backends.OldVersion) error {
+	return backends.ErrDenied
 }
 
 func (o *memoryOrigin) Remove(ctx context.Context, key string, version backends.Version) error {

@@ -64,6 +64,9 @@ func newLinkedHistory(t *testing.T, seed uint64) *linkedHistory {
 	h.deleted = map[string]*modelFS{}
 	o := newMemoryOrigin(nil)
 	o.likeGCS, o.noCopies, o.pageSize = seed%2 == 1, seed%5 == 4, []int{1, 3, 1000}[seed%3]
+	if seed%7 < 2 {
+		o.uploads = map[string]bool{}
+	}
 	m := h.states["a"]
 	for range 30 {
 		name, n := h.newPath(m), modelNode{mode: syscall.S_IFREG | 0o644, data: h.text()}

@@ -10,7 +10,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/volume"
 )
 
-// This file, objects_write.go and objects_lock.go are the public face of package objects. They check rights,
+// This file and the others named objects are the public face of package objects. They check rights,
 // write the audit log, and make changes durable.
 
 type (

@@ -49,6 +49,12 @@ type Status struct {
 	Flushed time.Time
 	// Fault is why writes are refused or are not reaching the bucket, or why space is not coming back.
 	Fault error
+	// Warning says what the bucket keeps of deleted data, what that costs, and how to stop it.
+	Warning string
+	// PendingWriteBack counts the changed files and directories that linked disks have yet to write back, and
+	// WriteBackDelay is how long the oldest has waited. Each is from write-back's last pass, a second or so ago.
+	PendingWriteBack int64
+	WriteBackDelay   time.Duration
 }
 
 // Status describes the whole store to an administrator. Anyone else learns of their own disks, Quota,
@@ -67,6 +73,11 @@ func (a *Access) Status(ctx context.Context) (s Status, err error) {
 	s.Quota, s.Used = tenant.Settings().GetQuota(), tenant.Used()
 	s.ReadOnly, s.HostOnly, s.Flushed = a.ReadOnly(), e.store.InFolder() && tenant.Bucket == nil, a.flushedTime()
 	s.Fault = cmp.Or(s.Fault, a.tenantFault(), firstLinkFault(linkedDisks()))
+	s.Warning = cmp.Or(tenant.Bucket.RetentionWarning(), s.Warning)
+	for _, disk := range linkedDisks() {
+		pending, delay := links.ViewOf(disk).Link().Backlog()
+		s.PendingWriteBack, s.WriteBackDelay = s.PendingWriteBack+pending, max(s.WriteBackDelay, delay)
+	}
 	return s, nil
 }
 
@@ -103,6 +114,6 @@ func (e *Engine) storeStatus() Status {
 		DeadBytes: s.DeadBytes, LocalBytes: s.LocalBytes, JournalLimit: e.opts.JournalSize,
 		CacheBytes: s.CacheBytes, CacheLimit: e.opts.CacheSize, CacheHits: s.CacheHits, CacheMisses: s.CacheMisses,
 		HostFreeBytes: s.HostFreeBytes, Bucket: s.Bucket, Encrypted: s.Encrypted, Fault: s.Fault,
-		FullestShare: s.FullestShare,
+		FullestShare: s.FullestShare, Warning: s.Warning,
 	}
 }

@@ -30,6 +30,7 @@ var errnos = []struct {
 	{vfs.ErrNotEmpty, syscall.ENOTEMPTY},
 	{vfs.ErrNameTooLong, syscall.ENAMETOOLONG},
 	{vfs.ErrNotPermitted, syscall.EPERM},
+	{vfs.ErrUnreadable, syscall.EACCES},
 	{vfs.ErrNoData, syscall.ENXIO},
 	{vfs.ErrLocked, syscall.EAGAIN},
 	{vfs.ErrNoLocks, syscall.ENOLCK},

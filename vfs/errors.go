@@ -43,6 +43,8 @@ var (
 	ErrFailed = errs.ErrFailed
 	// ErrBucket means that the bucket failed, refused, or did not answer.
 	ErrBucket = errs.ErrBucket
+	// ErrUnreadable means that a file's object in a linked bucket is forbidden or archived.
+	ErrUnreadable = errs.ErrUnreadable
 	// ErrFenced means that another server owns the bucket.
 	ErrFenced = errs.ErrFenced
 	// ErrUnavailable means that this node does not lead its cluster, or cannot reach a majority. A change

@@ -289,13 +289,17 @@ type Link struct {
 	ReadOnly bool                 `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
 	// True for a branch of a linked disk, which never writes to the bucket and does not follow its changes.
 	Private bool `protobuf:"varint,4,opt,name=private,proto3" json:"private,omitempty"`
-	// The number of files and directories that are waiting for write-back. Only GetDisk sets this and the later fields.
+	// The number of files and directories that are waiting for write-back. Only GetDisk sets this and the next three.
 	Pending   int64       `protobuf:"varint,5,opt,name=pending,proto3" json:"pending,omitempty"`
 	Conflicts []*Conflict `protobuf:"bytes,6,rep,name=conflicts,proto3" json:"conflicts,omitempty"`
 	// The most recent keys that were left out because they are not valid paths.
 	Skipped []*SkippedKey `protobuf:"bytes,7,rep,name=skipped,proto3" json:"skipped,omitempty"`
 	// Why the bucket cannot be read, or why a change is not reaching it.
-	Fault         string `protobuf:"bytes,8,opt,name=fault,proto3" json:"fault,omitempty"`
+	Fault string `protobuf:"bytes,8,opt,name=fault,proto3" json:"fault,omitempty"`
+	// The bucket had nothing under the URL when it was linked.
+	WasEmpty bool `protobuf:"varint,9,opt,name=was_empty,json=wasEmpty,proto3" json:"was_empty,omitempty"`
+	// The owner of objects whose metadata names none.
+	Owner         *Owner `protobuf:"bytes,10,opt,name=owner,proto3" json:"owner,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -384,6 +388,20 @@ func (x *Link) GetFault() string {
 		return x.Fault
 	}
 	return ""
+}
+
+func (x *Link) GetWasEmpty() bool {
+	if x != nil {
+		return x.WasEmpty
+	}
+	return false
+}
+
+func (x *Link) GetOwner() *Owner {
+	if x != nil {
+		return x.Owner
+	}
+	return nil
 }
 
 // Conflict is a path that somebody else changed in the bucket first. Their version keeps the path.
@@ -837,7 +855,9 @@ type CreateDiskRequest struct {
 	Link   *LinkOptions      `protobuf:"bytes,4,opt,name=link,proto3" json:"link,omitempty"`
 	Labels map[string]string `protobuf:"bytes,5,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The time to live. Unset means no expiry.
-	Ttl           *durationpb.Duration `protobuf:"bytes,6,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	Ttl *durationpb.Duration `protobuf:"bytes,6,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	// The owner of the root directory, and of linked objects that name none. The default is the server's user.
+	Owner         *Owner `protobuf:"bytes,7,opt,name=owner,proto3" json:"owner,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -914,6 +934,65 @@ func (x *CreateDiskRequest) GetTtl() *durationpb.Duration {
 	return nil
 }
 
+func (x *CreateDiskRequest) GetOwner() *Owner {
+	if x != nil {
+		return x.Owner
+	}
+	return nil
+}
+
+type Owner struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Uid           uint32                 `protobuf:"varint,1,opt,name=uid,proto3" json:"uid,omitempty"`
+	Gid           uint32                 `protobuf:"varint,2,opt,name=gid,proto3" json:"gid,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Owner) Reset() {
+	*x = Owner{}
+	mi := &file_api_v1_coppice_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Owner) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Owner) ProtoMessage() {}
+
+func (x *Owner) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Owner.ProtoReflect.Descriptor instead.
+func (*Owner) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Owner) GetUid() uint32 {
+	if x != nil {
+		return x.Uid
+	}
+	return 0
+}
+
+func (x *Owner) GetGid() uint32 {
+	if x != nil {
+		return x.Gid
+	}
+	return 0
+}
+
 type LinkOptions struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Url   string                 `protobuf:"bytes,1,opt,name=url,proto3" json:"url,omitempty"`
@@ -927,7 +1006,7 @@ type LinkOptions struct {
 
 func (x *LinkOptions) Reset() {
 	*x = LinkOptions{}
-	mi := &file_api_v1_coppice_proto_msgTypes[9]
+	mi := &file_api_v1_coppice_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -939,7 +1018,7 @@ func (x *LinkOptions) String() string {
 func (*LinkOptions) ProtoMessage() {}
 
 func (x *LinkOptions) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[9]
+	mi := &file_api_v1_coppice_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -952,7 +1031,7 @@ func (x *LinkOptions) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LinkOptions.ProtoReflect.Descriptor instead.
 func (*LinkOptions) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{9}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *LinkOptions) GetUrl() string {
@@ -986,7 +1065,7 @@ type RefreshRequest struct {
 
 func (x *RefreshRequest) Reset() {
 	*x = RefreshRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[10]
+	mi := &file_api_v1_coppice_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -998,7 +1077,7 @@ func (x *RefreshRequest) String() string {
 func (*RefreshRequest) ProtoMessage() {}
 
 func (x *RefreshRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[10]
+	mi := &file_api_v1_coppice_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1011,7 +1090,7 @@ func (x *RefreshRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RefreshRequest.ProtoReflect.Descriptor instead.
 func (*RefreshRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{10}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *RefreshRequest) GetDisk() string {
@@ -1030,7 +1109,7 @@ type RefreshResponse struct {
 
 func (x *RefreshResponse) Reset() {
 	*x = RefreshResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[11]
+	mi := &file_api_v1_coppice_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1042,7 +1121,7 @@ func (x *RefreshResponse) String() string {
 func (*RefreshResponse) ProtoMessage() {}
 
 func (x *RefreshResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[11]
+	mi := &file_api_v1_coppice_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1055,7 +1134,7 @@ func (x *RefreshResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RefreshResponse.ProtoReflect.Descriptor instead.
 func (*RefreshResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{11}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *RefreshResponse) GetDisks() []string {
@@ -1074,7 +1153,7 @@ type CreateDiskResponse struct {
 
 func (x *CreateDiskResponse) Reset() {
 	*x = CreateDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[12]
+	mi := &file_api_v1_coppice_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1086,7 +1165,7 @@ func (x *CreateDiskResponse) String() string {
 func (*CreateDiskResponse) ProtoMessage() {}
 
 func (x *CreateDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[12]
+	mi := &file_api_v1_coppice_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1099,7 +1178,7 @@ func (x *CreateDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateDiskResponse.ProtoReflect.Descriptor instead.
 func (*CreateDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{12}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *CreateDiskResponse) GetDisk() *Disk {
@@ -1123,7 +1202,7 @@ type Piece struct {
 
 func (x *Piece) Reset() {
 	*x = Piece{}
-	mi := &file_api_v1_coppice_proto_msgTypes[13]
+	mi := &file_api_v1_coppice_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1135,7 +1214,7 @@ func (x *Piece) String() string {
 func (*Piece) ProtoMessage() {}
 
 func (x *Piece) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[13]
+	mi := &file_api_v1_coppice_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1148,7 +1227,7 @@ func (x *Piece) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Piece.ProtoReflect.Descriptor instead.
 func (*Piece) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{13}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Piece) GetEntry() *Entry {
@@ -1196,7 +1275,7 @@ type Entry struct {
 
 func (x *Entry) Reset() {
 	*x = Entry{}
-	mi := &file_api_v1_coppice_proto_msgTypes[14]
+	mi := &file_api_v1_coppice_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1208,7 +1287,7 @@ func (x *Entry) String() string {
 func (*Entry) ProtoMessage() {}
 
 func (x *Entry) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[14]
+	mi := &file_api_v1_coppice_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1221,7 +1300,7 @@ func (x *Entry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Entry.ProtoReflect.Descriptor instead.
 func (*Entry) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{14}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Entry) GetPath() []byte {
@@ -1304,7 +1383,7 @@ type Xattr struct {
 
 func (x *Xattr) Reset() {
 	*x = Xattr{}
-	mi := &file_api_v1_coppice_proto_msgTypes[15]
+	mi := &file_api_v1_coppice_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1316,7 +1395,7 @@ func (x *Xattr) String() string {
 func (*Xattr) ProtoMessage() {}
 
 func (x *Xattr) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[15]
+	mi := &file_api_v1_coppice_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1329,7 +1408,7 @@ func (x *Xattr) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Xattr.ProtoReflect.Descriptor instead.
 func (*Xattr) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{15}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Xattr) GetName() []byte {
@@ -1364,7 +1443,7 @@ type ImportDiskRequest struct {
 
 func (x *ImportDiskRequest) Reset() {
 	*x = ImportDiskRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[16]
+	mi := &file_api_v1_coppice_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1376,7 +1455,7 @@ func (x *ImportDiskRequest) String() string {
 func (*ImportDiskRequest) ProtoMessage() {}
 
 func (x *ImportDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[16]
+	mi := &file_api_v1_coppice_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1389,7 +1468,7 @@ func (x *ImportDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportDiskRequest.ProtoReflect.Descriptor instead.
 func (*ImportDiskRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{16}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ImportDiskRequest) GetStep() isImportDiskRequest_Step {
@@ -1467,7 +1546,7 @@ type ImportDiskResponse struct {
 
 func (x *ImportDiskResponse) Reset() {
 	*x = ImportDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[17]
+	mi := &file_api_v1_coppice_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1479,7 +1558,7 @@ func (x *ImportDiskResponse) String() string {
 func (*ImportDiskResponse) ProtoMessage() {}
 
 func (x *ImportDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[17]
+	mi := &file_api_v1_coppice_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1492,7 +1571,7 @@ func (x *ImportDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportDiskResponse.ProtoReflect.Descriptor instead.
 func (*ImportDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{17}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ImportDiskResponse) GetDisk() *Disk {
@@ -1532,7 +1611,7 @@ type DroppedAcl struct {
 
 func (x *DroppedAcl) Reset() {
 	*x = DroppedAcl{}
-	mi := &file_api_v1_coppice_proto_msgTypes[18]
+	mi := &file_api_v1_coppice_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1544,7 +1623,7 @@ func (x *DroppedAcl) String() string {
 func (*DroppedAcl) ProtoMessage() {}
 
 func (x *DroppedAcl) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[18]
+	mi := &file_api_v1_coppice_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1557,7 +1636,7 @@ func (x *DroppedAcl) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DroppedAcl.ProtoReflect.Descriptor instead.
 func (*DroppedAcl) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{18}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *DroppedAcl) GetPath() []byte {
@@ -1598,7 +1677,7 @@ type ListDisksRequest struct {
 
 func (x *ListDisksRequest) Reset() {
 	*x = ListDisksRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[19]
+	mi := &file_api_v1_coppice_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1610,7 +1689,7 @@ func (x *ListDisksRequest) String() string {
 func (*ListDisksRequest) ProtoMessage() {}
 
 func (x *ListDisksRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[19]
+	mi := &file_api_v1_coppice_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1623,7 +1702,7 @@ func (x *ListDisksRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDisksRequest.ProtoReflect.Descriptor instead.
 func (*ListDisksRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{19}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ListDisksRequest) GetLabels() []string {
@@ -1642,7 +1721,7 @@ type ListDisksResponse struct {
 
 func (x *ListDisksResponse) Reset() {
 	*x = ListDisksResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[20]
+	mi := &file_api_v1_coppice_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1654,7 +1733,7 @@ func (x *ListDisksResponse) String() string {
 func (*ListDisksResponse) ProtoMessage() {}
 
 func (x *ListDisksResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[20]
+	mi := &file_api_v1_coppice_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1667,7 +1746,7 @@ func (x *ListDisksResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDisksResponse.ProtoReflect.Descriptor instead.
 func (*ListDisksResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{20}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ListDisksResponse) GetDisks() []*Disk {
@@ -1686,7 +1765,7 @@ type GetDiskRequest struct {
 
 func (x *GetDiskRequest) Reset() {
 	*x = GetDiskRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[21]
+	mi := &file_api_v1_coppice_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1698,7 +1777,7 @@ func (x *GetDiskRequest) String() string {
 func (*GetDiskRequest) ProtoMessage() {}
 
 func (x *GetDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[21]
+	mi := &file_api_v1_coppice_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1711,7 +1790,7 @@ func (x *GetDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDiskRequest.ProtoReflect.Descriptor instead.
 func (*GetDiskRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{21}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *GetDiskRequest) GetName() string {
@@ -1737,7 +1816,7 @@ type GetDiskResponse struct {
 
 func (x *GetDiskResponse) Reset() {
 	*x = GetDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[22]
+	mi := &file_api_v1_coppice_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1749,7 +1828,7 @@ func (x *GetDiskResponse) String() string {
 func (*GetDiskResponse) ProtoMessage() {}
 
 func (x *GetDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[22]
+	mi := &file_api_v1_coppice_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1762,7 +1841,7 @@ func (x *GetDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDiskResponse.ProtoReflect.Descriptor instead.
 func (*GetDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{22}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *GetDiskResponse) GetDisk() *Disk {
@@ -1819,7 +1898,7 @@ type UpdateRequest struct {
 
 func (x *UpdateRequest) Reset() {
 	*x = UpdateRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[23]
+	mi := &file_api_v1_coppice_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1831,7 +1910,7 @@ func (x *UpdateRequest) String() string {
 func (*UpdateRequest) ProtoMessage() {}
 
 func (x *UpdateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[23]
+	mi := &file_api_v1_coppice_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1844,7 +1923,7 @@ func (x *UpdateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateRequest.ProtoReflect.Descriptor instead.
 func (*UpdateRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{23}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *UpdateRequest) GetRef() string {
@@ -1909,7 +1988,7 @@ type UpdateResponse struct {
 
 func (x *UpdateResponse) Reset() {
 	*x = UpdateResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[24]
+	mi := &file_api_v1_coppice_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1921,7 +2000,7 @@ func (x *UpdateResponse) String() string {
 func (*UpdateResponse) ProtoMessage() {}
 
 func (x *UpdateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[24]
+	mi := &file_api_v1_coppice_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1934,7 +2013,7 @@ func (x *UpdateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateResponse.ProtoReflect.Descriptor instead.
 func (*UpdateResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{24}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *UpdateResponse) GetUpdated() isUpdateResponse_Updated {
@@ -1990,7 +2069,7 @@ type ResizeDiskRequest struct {
 
 func (x *ResizeDiskRequest) Reset() {
 	*x = ResizeDiskRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[25]
+	mi := &file_api_v1_coppice_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2002,7 +2081,7 @@ func (x *ResizeDiskRequest) String() string {
 func (*ResizeDiskRequest) ProtoMessage() {}
 
 func (x *ResizeDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[25]
+	mi := &file_api_v1_coppice_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2015,7 +2094,7 @@ func (x *ResizeDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeDiskRequest.ProtoReflect.Descriptor instead.
 func (*ResizeDiskRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{25}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ResizeDiskRequest) GetName() string {
@@ -2048,7 +2127,7 @@ type ResizeDiskResponse struct {
 
 func (x *ResizeDiskResponse) Reset() {
 	*x = ResizeDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[26]
+	mi := &file_api_v1_coppice_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2060,7 +2139,7 @@ func (x *ResizeDiskResponse) String() string {
 func (*ResizeDiskResponse) ProtoMessage() {}
 
 func (x *ResizeDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[26]
+	mi := &file_api_v1_coppice_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2073,7 +2152,7 @@ func (x *ResizeDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeDiskResponse.ProtoReflect.Descriptor instead.
 func (*ResizeDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{26}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *ResizeDiskResponse) GetDisk() *Disk {
@@ -2100,7 +2179,7 @@ type RemoveRequest struct {
 
 func (x *RemoveRequest) Reset() {
 	*x = RemoveRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[27]
+	mi := &file_api_v1_coppice_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2112,7 +2191,7 @@ func (x *RemoveRequest) String() string {
 func (*RemoveRequest) ProtoMessage() {}
 
 func (x *RemoveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[27]
+	mi := &file_api_v1_coppice_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2125,7 +2204,7 @@ func (x *RemoveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveRequest.ProtoReflect.Descriptor instead.
 func (*RemoveRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{27}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *RemoveRequest) GetRef() string {
@@ -2166,7 +2245,7 @@ type RemoveResponse struct {
 
 func (x *RemoveResponse) Reset() {
 	*x = RemoveResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[28]
+	mi := &file_api_v1_coppice_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2178,7 +2257,7 @@ func (x *RemoveResponse) String() string {
 func (*RemoveResponse) ProtoMessage() {}
 
 func (x *RemoveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[28]
+	mi := &file_api_v1_coppice_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2191,7 +2270,7 @@ func (x *RemoveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveResponse.ProtoReflect.Descriptor instead.
 func (*RemoveResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{28}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *RemoveResponse) GetRestorable() bool {
@@ -2215,7 +2294,7 @@ type Deletion struct {
 
 func (x *Deletion) Reset() {
 	*x = Deletion{}
-	mi := &file_api_v1_coppice_proto_msgTypes[29]
+	mi := &file_api_v1_coppice_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2227,7 +2306,7 @@ func (x *Deletion) String() string {
 func (*Deletion) ProtoMessage() {}
 
 func (x *Deletion) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[29]
+	mi := &file_api_v1_coppice_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2240,7 +2319,7 @@ func (x *Deletion) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Deletion.ProtoReflect.Descriptor instead.
 func (*Deletion) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{29}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *Deletion) GetId() uint64 {
@@ -2274,7 +2353,7 @@ type DeletedDisk struct {
 
 func (x *DeletedDisk) Reset() {
 	*x = DeletedDisk{}
-	mi := &file_api_v1_coppice_proto_msgTypes[30]
+	mi := &file_api_v1_coppice_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2286,7 +2365,7 @@ func (x *DeletedDisk) String() string {
 func (*DeletedDisk) ProtoMessage() {}
 
 func (x *DeletedDisk) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[30]
+	mi := &file_api_v1_coppice_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2299,7 +2378,7 @@ func (x *DeletedDisk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeletedDisk.ProtoReflect.Descriptor instead.
 func (*DeletedDisk) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{30}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *DeletedDisk) GetDisk() *Disk {
@@ -2326,7 +2405,7 @@ type DeletedCheckpoint struct {
 
 func (x *DeletedCheckpoint) Reset() {
 	*x = DeletedCheckpoint{}
-	mi := &file_api_v1_coppice_proto_msgTypes[31]
+	mi := &file_api_v1_coppice_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2338,7 +2417,7 @@ func (x *DeletedCheckpoint) String() string {
 func (*DeletedCheckpoint) ProtoMessage() {}
 
 func (x *DeletedCheckpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[31]
+	mi := &file_api_v1_coppice_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2351,7 +2430,7 @@ func (x *DeletedCheckpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeletedCheckpoint.ProtoReflect.Descriptor instead.
 func (*DeletedCheckpoint) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{31}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *DeletedCheckpoint) GetCheckpoint() *Checkpoint {
@@ -2378,7 +2457,7 @@ type ListDeletedRequest struct {
 
 func (x *ListDeletedRequest) Reset() {
 	*x = ListDeletedRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[32]
+	mi := &file_api_v1_coppice_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2390,7 +2469,7 @@ func (x *ListDeletedRequest) String() string {
 func (*ListDeletedRequest) ProtoMessage() {}
 
 func (x *ListDeletedRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[32]
+	mi := &file_api_v1_coppice_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2403,7 +2482,7 @@ func (x *ListDeletedRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDeletedRequest.ProtoReflect.Descriptor instead.
 func (*ListDeletedRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{32}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ListDeletedRequest) GetLabels() []string {
@@ -2425,7 +2504,7 @@ type ListDeletedResponse struct {
 
 func (x *ListDeletedResponse) Reset() {
 	*x = ListDeletedResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[33]
+	mi := &file_api_v1_coppice_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2437,7 +2516,7 @@ func (x *ListDeletedResponse) String() string {
 func (*ListDeletedResponse) ProtoMessage() {}
 
 func (x *ListDeletedResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[33]
+	mi := &file_api_v1_coppice_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2450,7 +2529,7 @@ func (x *ListDeletedResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDeletedResponse.ProtoReflect.Descriptor instead.
 func (*ListDeletedResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{33}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ListDeletedResponse) GetDisks() []*DeletedDisk {
@@ -2480,7 +2559,7 @@ type RestoreRequest struct {
 
 func (x *RestoreRequest) Reset() {
 	*x = RestoreRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[34]
+	mi := &file_api_v1_coppice_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2492,7 +2571,7 @@ func (x *RestoreRequest) String() string {
 func (*RestoreRequest) ProtoMessage() {}
 
 func (x *RestoreRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[34]
+	mi := &file_api_v1_coppice_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2505,7 +2584,7 @@ func (x *RestoreRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreRequest.ProtoReflect.Descriptor instead.
 func (*RestoreRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{34}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *RestoreRequest) GetRef() string {
@@ -2542,7 +2621,7 @@ type RestoreResponse struct {
 
 func (x *RestoreResponse) Reset() {
 	*x = RestoreResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[35]
+	mi := &file_api_v1_coppice_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2554,7 +2633,7 @@ func (x *RestoreResponse) String() string {
 func (*RestoreResponse) ProtoMessage() {}
 
 func (x *RestoreResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[35]
+	mi := &file_api_v1_coppice_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2567,7 +2646,7 @@ func (x *RestoreResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreResponse.ProtoReflect.Descriptor instead.
 func (*RestoreResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{35}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *RestoreResponse) GetRestored() isRestoreResponse_Restored {
@@ -2622,7 +2701,7 @@ type PurgeRequest struct {
 
 func (x *PurgeRequest) Reset() {
 	*x = PurgeRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[36]
+	mi := &file_api_v1_coppice_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2634,7 +2713,7 @@ func (x *PurgeRequest) String() string {
 func (*PurgeRequest) ProtoMessage() {}
 
 func (x *PurgeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[36]
+	mi := &file_api_v1_coppice_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2647,7 +2726,7 @@ func (x *PurgeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeRequest.ProtoReflect.Descriptor instead.
 func (*PurgeRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{36}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *PurgeRequest) GetRef() string {
@@ -2672,7 +2751,7 @@ type PurgeResponse struct {
 
 func (x *PurgeResponse) Reset() {
 	*x = PurgeResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[37]
+	mi := &file_api_v1_coppice_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2684,7 +2763,7 @@ func (x *PurgeResponse) String() string {
 func (*PurgeResponse) ProtoMessage() {}
 
 func (x *PurgeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[37]
+	mi := &file_api_v1_coppice_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2697,7 +2776,7 @@ func (x *PurgeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeResponse.ProtoReflect.Descriptor instead.
 func (*PurgeResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{37}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{38}
 }
 
 type ExportRequest struct {
@@ -2709,7 +2788,7 @@ type ExportRequest struct {
 
 func (x *ExportRequest) Reset() {
 	*x = ExportRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[38]
+	mi := &file_api_v1_coppice_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2721,7 +2800,7 @@ func (x *ExportRequest) String() string {
 func (*ExportRequest) ProtoMessage() {}
 
 func (x *ExportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[38]
+	mi := &file_api_v1_coppice_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2734,7 +2813,7 @@ func (x *ExportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportRequest.ProtoReflect.Descriptor instead.
 func (*ExportRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{38}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ExportRequest) GetRef() string {
@@ -2758,7 +2837,7 @@ type ExportResponse struct {
 
 func (x *ExportResponse) Reset() {
 	*x = ExportResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[39]
+	mi := &file_api_v1_coppice_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2770,7 +2849,7 @@ func (x *ExportResponse) String() string {
 func (*ExportResponse) ProtoMessage() {}
 
 func (x *ExportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[39]
+	mi := &file_api_v1_coppice_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2783,7 +2862,7 @@ func (x *ExportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse.ProtoReflect.Descriptor instead.
 func (*ExportResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *ExportResponse) GetStep() isExportResponse_Step {
@@ -2850,7 +2929,7 @@ type CreateCheckpointRequest struct {
 
 func (x *CreateCheckpointRequest) Reset() {
 	*x = CreateCheckpointRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[40]
+	mi := &file_api_v1_coppice_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2862,7 +2941,7 @@ func (x *CreateCheckpointRequest) String() string {
 func (*CreateCheckpointRequest) ProtoMessage() {}
 
 func (x *CreateCheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[40]
+	mi := &file_api_v1_coppice_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2875,7 +2954,7 @@ func (x *CreateCheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateCheckpointRequest.ProtoReflect.Descriptor instead.
 func (*CreateCheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{40}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *CreateCheckpointRequest) GetDisk() string {
@@ -2952,7 +3031,7 @@ type CreateCheckpointResponse struct {
 
 func (x *CreateCheckpointResponse) Reset() {
 	*x = CreateCheckpointResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[41]
+	mi := &file_api_v1_coppice_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2964,7 +3043,7 @@ func (x *CreateCheckpointResponse) String() string {
 func (*CreateCheckpointResponse) ProtoMessage() {}
 
 func (x *CreateCheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[41]
+	mi := &file_api_v1_coppice_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2977,7 +3056,7 @@ func (x *CreateCheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateCheckpointResponse.ProtoReflect.Descriptor instead.
 func (*CreateCheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{41}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *CreateCheckpointResponse) GetCheckpoint() *Checkpoint {
@@ -3004,7 +3083,7 @@ type ListCheckpointsRequest struct {
 
 func (x *ListCheckpointsRequest) Reset() {
 	*x = ListCheckpointsRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[42]
+	mi := &file_api_v1_coppice_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3016,7 +3095,7 @@ func (x *ListCheckpointsRequest) String() string {
 func (*ListCheckpointsRequest) ProtoMessage() {}
 
 func (x *ListCheckpointsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[42]
+	mi := &file_api_v1_coppice_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3029,7 +3108,7 @@ func (x *ListCheckpointsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCheckpointsRequest.ProtoReflect.Descriptor instead.
 func (*ListCheckpointsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{42}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *ListCheckpointsRequest) GetDisk() string {
@@ -3049,7 +3128,7 @@ type ListCheckpointsResponse struct {
 
 func (x *ListCheckpointsResponse) Reset() {
 	*x = ListCheckpointsResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[43]
+	mi := &file_api_v1_coppice_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3061,7 +3140,7 @@ func (x *ListCheckpointsResponse) String() string {
 func (*ListCheckpointsResponse) ProtoMessage() {}
 
 func (x *ListCheckpointsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[43]
+	mi := &file_api_v1_coppice_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3074,7 +3153,7 @@ func (x *ListCheckpointsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCheckpointsResponse.ProtoReflect.Descriptor instead.
 func (*ListCheckpointsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{43}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *ListCheckpointsResponse) GetCheckpoints() []*Checkpoint {
@@ -3102,7 +3181,7 @@ type CreateBranchRequest struct {
 
 func (x *CreateBranchRequest) Reset() {
 	*x = CreateBranchRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[44]
+	mi := &file_api_v1_coppice_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3114,7 +3193,7 @@ func (x *CreateBranchRequest) String() string {
 func (*CreateBranchRequest) ProtoMessage() {}
 
 func (x *CreateBranchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[44]
+	mi := &file_api_v1_coppice_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3127,7 +3206,7 @@ func (x *CreateBranchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateBranchRequest.ProtoReflect.Descriptor instead.
 func (*CreateBranchRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{44}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *CreateBranchRequest) GetSource() string {
@@ -3181,7 +3260,7 @@ type CreateBranchResponse struct {
 
 func (x *CreateBranchResponse) Reset() {
 	*x = CreateBranchResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[45]
+	mi := &file_api_v1_coppice_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3193,7 +3272,7 @@ func (x *CreateBranchResponse) String() string {
 func (*CreateBranchResponse) ProtoMessage() {}
 
 func (x *CreateBranchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[45]
+	mi := &file_api_v1_coppice_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3206,7 +3285,7 @@ func (x *CreateBranchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateBranchResponse.ProtoReflect.Descriptor instead.
 func (*CreateBranchResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{45}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *CreateBranchResponse) GetDisks() []*Disk {
@@ -3228,7 +3307,7 @@ type RollbackRequest struct {
 
 func (x *RollbackRequest) Reset() {
 	*x = RollbackRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[46]
+	mi := &file_api_v1_coppice_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3240,7 +3319,7 @@ func (x *RollbackRequest) String() string {
 func (*RollbackRequest) ProtoMessage() {}
 
 func (x *RollbackRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[46]
+	mi := &file_api_v1_coppice_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3253,7 +3332,7 @@ func (x *RollbackRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackRequest.ProtoReflect.Descriptor instead.
 func (*RollbackRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{46}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *RollbackRequest) GetRef() string {
@@ -3281,7 +3360,7 @@ type RollbackResponse struct {
 
 func (x *RollbackResponse) Reset() {
 	*x = RollbackResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[47]
+	mi := &file_api_v1_coppice_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3293,7 +3372,7 @@ func (x *RollbackResponse) String() string {
 func (*RollbackResponse) ProtoMessage() {}
 
 func (x *RollbackResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[47]
+	mi := &file_api_v1_coppice_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3306,7 +3385,7 @@ func (x *RollbackResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackResponse.ProtoReflect.Descriptor instead.
 func (*RollbackResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{47}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *RollbackResponse) GetTo() *Checkpoint {
@@ -3345,7 +3424,7 @@ type Mount struct {
 
 func (x *Mount) Reset() {
 	*x = Mount{}
-	mi := &file_api_v1_coppice_proto_msgTypes[48]
+	mi := &file_api_v1_coppice_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3357,7 +3436,7 @@ func (x *Mount) String() string {
 func (*Mount) ProtoMessage() {}
 
 func (x *Mount) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[48]
+	mi := &file_api_v1_coppice_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3370,7 +3449,7 @@ func (x *Mount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mount.ProtoReflect.Descriptor instead.
 func (*Mount) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{48}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *Mount) GetRef() string {
@@ -3438,7 +3517,7 @@ type MountRequest struct {
 
 func (x *MountRequest) Reset() {
 	*x = MountRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[49]
+	mi := &file_api_v1_coppice_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3450,7 +3529,7 @@ func (x *MountRequest) String() string {
 func (*MountRequest) ProtoMessage() {}
 
 func (x *MountRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[49]
+	mi := &file_api_v1_coppice_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3463,7 +3542,7 @@ func (x *MountRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MountRequest.ProtoReflect.Descriptor instead.
 func (*MountRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{49}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *MountRequest) GetMount() *Mount {
@@ -3482,7 +3561,7 @@ type MountResponse struct {
 
 func (x *MountResponse) Reset() {
 	*x = MountResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[50]
+	mi := &file_api_v1_coppice_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3494,7 +3573,7 @@ func (x *MountResponse) String() string {
 func (*MountResponse) ProtoMessage() {}
 
 func (x *MountResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[50]
+	mi := &file_api_v1_coppice_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3507,7 +3586,7 @@ func (x *MountResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MountResponse.ProtoReflect.Descriptor instead.
 func (*MountResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{50}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *MountResponse) GetMount() *Mount {
@@ -3528,7 +3607,7 @@ type UnmountRequest struct {
 
 func (x *UnmountRequest) Reset() {
 	*x = UnmountRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[51]
+	mi := &file_api_v1_coppice_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3540,7 +3619,7 @@ func (x *UnmountRequest) String() string {
 func (*UnmountRequest) ProtoMessage() {}
 
 func (x *UnmountRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[51]
+	mi := &file_api_v1_coppice_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3553,7 +3632,7 @@ func (x *UnmountRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnmountRequest.ProtoReflect.Descriptor instead.
 func (*UnmountRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{51}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *UnmountRequest) GetDir() string {
@@ -3579,7 +3658,7 @@ type UnmountResponse struct {
 
 func (x *UnmountResponse) Reset() {
 	*x = UnmountResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[52]
+	mi := &file_api_v1_coppice_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3591,7 +3670,7 @@ func (x *UnmountResponse) String() string {
 func (*UnmountResponse) ProtoMessage() {}
 
 func (x *UnmountResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[52]
+	mi := &file_api_v1_coppice_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3604,7 +3683,7 @@ func (x *UnmountResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnmountResponse.ProtoReflect.Descriptor instead.
 func (*UnmountResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{52}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{53}
 }
 
 func (x *UnmountResponse) GetMount() *Mount {
@@ -3622,7 +3701,7 @@ type GetStatusRequest struct {
 
 func (x *GetStatusRequest) Reset() {
 	*x = GetStatusRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[53]
+	mi := &file_api_v1_coppice_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3634,7 +3713,7 @@ func (x *GetStatusRequest) String() string {
 func (*GetStatusRequest) ProtoMessage() {}
 
 func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[53]
+	mi := &file_api_v1_coppice_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3647,7 +3726,7 @@ func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
 func (*GetStatusRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{53}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{54}
 }
 
 type GetStatusResponse struct {
@@ -3701,14 +3780,16 @@ type GetStatusResponse struct {
 	Limited bool `protobuf:"varint,31,opt,name=limited,proto3" json:"limited,omitempty"`
 	// True if the server has no bucket, so that it flushes only to a folder in its data directory. Every caller gets this
 	// field.
-	HostOnly      bool `protobuf:"varint,32,opt,name=host_only,json=hostOnly,proto3" json:"host_only,omitempty"`
+	HostOnly bool `protobuf:"varint,32,opt,name=host_only,json=hostOnly,proto3" json:"host_only,omitempty"`
+	// What the bucket keeps of deleted data, what that costs, and how to stop it.
+	Warning       string `protobuf:"bytes,33,opt,name=warning,proto3" json:"warning,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GetStatusResponse) Reset() {
 	*x = GetStatusResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[54]
+	mi := &file_api_v1_coppice_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3720,7 +3801,7 @@ func (x *GetStatusResponse) String() string {
 func (*GetStatusResponse) ProtoMessage() {}
 
 func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[54]
+	mi := &file_api_v1_coppice_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3733,7 +3814,7 @@ func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusResponse.ProtoReflect.Descriptor instead.
 func (*GetStatusResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{54}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *GetStatusResponse) GetVersion() string {
@@ -3960,6 +4041,13 @@ func (x *GetStatusResponse) GetHostOnly() bool {
 	return false
 }
 
+func (x *GetStatusResponse) GetWarning() string {
+	if x != nil {
+		return x.Warning
+	}
+	return ""
+}
+
 type FlushRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// If set, the disk must exist. A flush always covers every disk.
@@ -3970,7 +4058,7 @@ type FlushRequest struct {
 
 func (x *FlushRequest) Reset() {
 	*x = FlushRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[55]
+	mi := &file_api_v1_coppice_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3982,7 +4070,7 @@ func (x *FlushRequest) String() string {
 func (*FlushRequest) ProtoMessage() {}
 
 func (x *FlushRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[55]
+	mi := &file_api_v1_coppice_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3995,7 +4083,7 @@ func (x *FlushRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushRequest.ProtoReflect.Descriptor instead.
 func (*FlushRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{55}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{56}
 }
 
 func (x *FlushRequest) GetDisk() string {
@@ -4015,7 +4103,7 @@ type FlushResponse struct {
 
 func (x *FlushResponse) Reset() {
 	*x = FlushResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[56]
+	mi := &file_api_v1_coppice_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4027,7 +4115,7 @@ func (x *FlushResponse) String() string {
 func (*FlushResponse) ProtoMessage() {}
 
 func (x *FlushResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[56]
+	mi := &file_api_v1_coppice_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4040,7 +4128,7 @@ func (x *FlushResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushResponse.ProtoReflect.Descriptor instead.
 func (*FlushResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{56}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *FlushResponse) GetFlushed() *timestamppb.Timestamp {
@@ -4060,7 +4148,7 @@ type CollectGarbageRequest struct {
 
 func (x *CollectGarbageRequest) Reset() {
 	*x = CollectGarbageRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[57]
+	mi := &file_api_v1_coppice_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4072,7 +4160,7 @@ func (x *CollectGarbageRequest) String() string {
 func (*CollectGarbageRequest) ProtoMessage() {}
 
 func (x *CollectGarbageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[57]
+	mi := &file_api_v1_coppice_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4085,7 +4173,7 @@ func (x *CollectGarbageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CollectGarbageRequest.ProtoReflect.Descriptor instead.
 func (*CollectGarbageRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{57}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{58}
 }
 
 func (x *CollectGarbageRequest) GetGrace() *durationpb.Duration {
@@ -4108,7 +4196,7 @@ type CollectGarbageResponse struct {
 
 func (x *CollectGarbageResponse) Reset() {
 	*x = CollectGarbageResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[58]
+	mi := &file_api_v1_coppice_proto_msgTypes[59]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4120,7 +4208,7 @@ func (x *CollectGarbageResponse) String() string {
 func (*CollectGarbageResponse) ProtoMessage() {}
 
 func (x *CollectGarbageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[58]
+	mi := &file_api_v1_coppice_proto_msgTypes[59]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4133,7 +4221,7 @@ func (x *CollectGarbageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CollectGarbageResponse.ProtoReflect.Descriptor instead.
 func (*CollectGarbageResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{58}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{59}
 }
 
 func (x *CollectGarbageResponse) GetRewrittenBytes() int64 {
@@ -4167,7 +4255,7 @@ type CheckRequest struct {
 
 func (x *CheckRequest) Reset() {
 	*x = CheckRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[59]
+	mi := &file_api_v1_coppice_proto_msgTypes[60]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4179,7 +4267,7 @@ func (x *CheckRequest) String() string {
 func (*CheckRequest) ProtoMessage() {}
 
 func (x *CheckRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[59]
+	mi := &file_api_v1_coppice_proto_msgTypes[60]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4192,7 +4280,7 @@ func (x *CheckRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckRequest.ProtoReflect.Descriptor instead.
 func (*CheckRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{59}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{60}
 }
 
 func (x *CheckRequest) GetDeep() bool {
@@ -4215,7 +4303,7 @@ type CheckResponse struct {
 
 func (x *CheckResponse) Reset() {
 	*x = CheckResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[60]
+	mi := &file_api_v1_coppice_proto_msgTypes[61]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4227,7 +4315,7 @@ func (x *CheckResponse) String() string {
 func (*CheckResponse) ProtoMessage() {}
 
 func (x *CheckResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[60]
+	mi := &file_api_v1_coppice_proto_msgTypes[61]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4240,7 +4328,7 @@ func (x *CheckResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse.ProtoReflect.Descriptor instead.
 func (*CheckResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{60}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{61}
 }
 
 func (x *CheckResponse) GetStep() isCheckResponse_Step {
@@ -4300,7 +4388,7 @@ type Damage struct {
 
 func (x *Damage) Reset() {
 	*x = Damage{}
-	mi := &file_api_v1_coppice_proto_msgTypes[61]
+	mi := &file_api_v1_coppice_proto_msgTypes[62]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4312,7 +4400,7 @@ func (x *Damage) String() string {
 func (*Damage) ProtoMessage() {}
 
 func (x *Damage) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[61]
+	mi := &file_api_v1_coppice_proto_msgTypes[62]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4325,7 +4413,7 @@ func (x *Damage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Damage.ProtoReflect.Descriptor instead.
 func (*Damage) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{61}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{62}
 }
 
 func (x *Damage) GetRef() string {
@@ -4397,7 +4485,7 @@ type Tenant struct {
 
 func (x *Tenant) Reset() {
 	*x = Tenant{}
-	mi := &file_api_v1_coppice_proto_msgTypes[62]
+	mi := &file_api_v1_coppice_proto_msgTypes[63]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4409,7 +4497,7 @@ func (x *Tenant) String() string {
 func (*Tenant) ProtoMessage() {}
 
 func (x *Tenant) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[62]
+	mi := &file_api_v1_coppice_proto_msgTypes[63]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4422,7 +4510,7 @@ func (x *Tenant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tenant.ProtoReflect.Descriptor instead.
 func (*Tenant) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{62}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{63}
 }
 
 func (x *Tenant) GetName() string {
@@ -4530,7 +4618,7 @@ type TenantSettings struct {
 
 func (x *TenantSettings) Reset() {
 	*x = TenantSettings{}
-	mi := &file_api_v1_coppice_proto_msgTypes[63]
+	mi := &file_api_v1_coppice_proto_msgTypes[64]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4542,7 +4630,7 @@ func (x *TenantSettings) String() string {
 func (*TenantSettings) ProtoMessage() {}
 
 func (x *TenantSettings) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[63]
+	mi := &file_api_v1_coppice_proto_msgTypes[64]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4555,7 +4643,7 @@ func (x *TenantSettings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TenantSettings.ProtoReflect.Descriptor instead.
 func (*TenantSettings) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{63}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{64}
 }
 
 func (x *TenantSettings) GetMaxDisks() uint32 {
@@ -4624,7 +4712,7 @@ type CreateTenantRequest struct {
 
 func (x *CreateTenantRequest) Reset() {
 	*x = CreateTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[64]
+	mi := &file_api_v1_coppice_proto_msgTypes[65]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4636,7 +4724,7 @@ func (x *CreateTenantRequest) String() string {
 func (*CreateTenantRequest) ProtoMessage() {}
 
 func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[64]
+	mi := &file_api_v1_coppice_proto_msgTypes[65]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4649,7 +4737,7 @@ func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantRequest.ProtoReflect.Descriptor instead.
 func (*CreateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{64}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{65}
 }
 
 func (x *CreateTenantRequest) GetName() string {
@@ -4675,7 +4763,7 @@ type CreateTenantResponse struct {
 
 func (x *CreateTenantResponse) Reset() {
 	*x = CreateTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[65]
+	mi := &file_api_v1_coppice_proto_msgTypes[66]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4687,7 +4775,7 @@ func (x *CreateTenantResponse) String() string {
 func (*CreateTenantResponse) ProtoMessage() {}
 
 func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[65]
+	mi := &file_api_v1_coppice_proto_msgTypes[66]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4700,7 +4788,7 @@ func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantResponse.ProtoReflect.Descriptor instead.
 func (*CreateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{65}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{66}
 }
 
 func (x *CreateTenantResponse) GetTenant() *Tenant {
@@ -4718,7 +4806,7 @@ type ListTenantsRequest struct {
 
 func (x *ListTenantsRequest) Reset() {
 	*x = ListTenantsRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[66]
+	mi := &file_api_v1_coppice_proto_msgTypes[67]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4730,7 +4818,7 @@ func (x *ListTenantsRequest) String() string {
 func (*ListTenantsRequest) ProtoMessage() {}
 
 func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[66]
+	mi := &file_api_v1_coppice_proto_msgTypes[67]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4743,7 +4831,7 @@ func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsRequest.ProtoReflect.Descriptor instead.
 func (*ListTenantsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{66}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{67}
 }
 
 type ListTenantsResponse struct {
@@ -4755,7 +4843,7 @@ type ListTenantsResponse struct {
 
 func (x *ListTenantsResponse) Reset() {
 	*x = ListTenantsResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[67]
+	mi := &file_api_v1_coppice_proto_msgTypes[68]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4767,7 +4855,7 @@ func (x *ListTenantsResponse) String() string {
 func (*ListTenantsResponse) ProtoMessage() {}
 
 func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[67]
+	mi := &file_api_v1_coppice_proto_msgTypes[68]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4780,7 +4868,7 @@ func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsResponse.ProtoReflect.Descriptor instead.
 func (*ListTenantsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{67}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{68}
 }
 
 func (x *ListTenantsResponse) GetTenants() []*Tenant {
@@ -4800,7 +4888,7 @@ type SetTenantRequest struct {
 
 func (x *SetTenantRequest) Reset() {
 	*x = SetTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[68]
+	mi := &file_api_v1_coppice_proto_msgTypes[69]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4812,7 +4900,7 @@ func (x *SetTenantRequest) String() string {
 func (*SetTenantRequest) ProtoMessage() {}
 
 func (x *SetTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[68]
+	mi := &file_api_v1_coppice_proto_msgTypes[69]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4825,7 +4913,7 @@ func (x *SetTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetTenantRequest.ProtoReflect.Descriptor instead.
 func (*SetTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{68}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{69}
 }
 
 func (x *SetTenantRequest) GetName() string {
@@ -4851,7 +4939,7 @@ type SetTenantResponse struct {
 
 func (x *SetTenantResponse) Reset() {
 	*x = SetTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[69]
+	mi := &file_api_v1_coppice_proto_msgTypes[70]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4863,7 +4951,7 @@ func (x *SetTenantResponse) String() string {
 func (*SetTenantResponse) ProtoMessage() {}
 
 func (x *SetTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[69]
+	mi := &file_api_v1_coppice_proto_msgTypes[70]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4876,7 +4964,7 @@ func (x *SetTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetTenantResponse.ProtoReflect.Descriptor instead.
 func (*SetTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{69}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{70}
 }
 
 func (x *SetTenantResponse) GetTenant() *Tenant {
@@ -4897,7 +4985,7 @@ type RemoveTenantRequest struct {
 
 func (x *RemoveTenantRequest) Reset() {
 	*x = RemoveTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[70]
+	mi := &file_api_v1_coppice_proto_msgTypes[71]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4909,7 +4997,7 @@ func (x *RemoveTenantRequest) String() string {
 func (*RemoveTenantRequest) ProtoMessage() {}
 
 func (x *RemoveTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[70]
+	mi := &file_api_v1_coppice_proto_msgTypes[71]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4922,7 +5010,7 @@ func (x *RemoveTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTenantRequest.ProtoReflect.Descriptor instead.
 func (*RemoveTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{70}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{71}
 }
 
 func (x *RemoveTenantRequest) GetName() string {
@@ -4947,7 +5035,7 @@ type RemoveTenantResponse struct {
 
 func (x *RemoveTenantResponse) Reset() {
 	*x = RemoveTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[71]
+	mi := &file_api_v1_coppice_proto_msgTypes[72]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4959,7 +5047,7 @@ func (x *RemoveTenantResponse) String() string {
 func (*RemoveTenantResponse) ProtoMessage() {}
 
 func (x *RemoveTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[71]
+	mi := &file_api_v1_coppice_proto_msgTypes[72]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4972,7 +5060,7 @@ func (x *RemoveTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTenantResponse.ProtoReflect.Descriptor instead.
 func (*RemoveTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{71}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{72}
 }
 
 type Token struct {
@@ -4994,7 +5082,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_api_v1_coppice_proto_msgTypes[72]
+	mi := &file_api_v1_coppice_proto_msgTypes[73]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5006,7 +5094,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[72]
+	mi := &file_api_v1_coppice_proto_msgTypes[73]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5019,7 +5107,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{72}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{73}
 }
 
 func (x *Token) GetId() string {
@@ -5102,7 +5190,7 @@ type CreateTokenRequest struct {
 
 func (x *CreateTokenRequest) Reset() {
 	*x = CreateTokenRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[73]
+	mi := &file_api_v1_coppice_proto_msgTypes[74]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5114,7 +5202,7 @@ func (x *CreateTokenRequest) String() string {
 func (*CreateTokenRequest) ProtoMessage() {}
 
 func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[73]
+	mi := &file_api_v1_coppice_proto_msgTypes[74]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5127,7 +5215,7 @@ func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenRequest.ProtoReflect.Descriptor instead.
 func (*CreateTokenRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{73}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{74}
 }
 
 func (x *CreateTokenRequest) GetRef() string {
@@ -5179,7 +5267,7 @@ type CreateTokenResponse struct {
 
 func (x *CreateTokenResponse) Reset() {
 	*x = CreateTokenResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[74]
+	mi := &file_api_v1_coppice_proto_msgTypes[75]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5191,7 +5279,7 @@ func (x *CreateTokenResponse) String() string {
 func (*CreateTokenResponse) ProtoMessage() {}
 
 func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[74]
+	mi := &file_api_v1_coppice_proto_msgTypes[75]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5204,7 +5292,7 @@ func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenResponse.ProtoReflect.Descriptor instead.
 func (*CreateTokenResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{74}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{75}
 }
 
 func (x *CreateTokenResponse) GetToken() *Token {
@@ -5243,7 +5331,7 @@ type ListTokensRequest struct {
 
 func (x *ListTokensRequest) Reset() {
 	*x = ListTokensRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[75]
+	mi := &file_api_v1_coppice_proto_msgTypes[76]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5255,7 +5343,7 @@ func (x *ListTokensRequest) String() string {
 func (*ListTokensRequest) ProtoMessage() {}
 
 func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[75]
+	mi := &file_api_v1_coppice_proto_msgTypes[76]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5268,7 +5356,7 @@ func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensRequest.ProtoReflect.Descriptor instead.
 func (*ListTokensRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{75}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{76}
 }
 
 type ListTokensResponse struct {
@@ -5280,7 +5368,7 @@ type ListTokensResponse struct {
 
 func (x *ListTokensResponse) Reset() {
 	*x = ListTokensResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[76]
+	mi := &file_api_v1_coppice_proto_msgTypes[77]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5292,7 +5380,7 @@ func (x *ListTokensResponse) String() string {
 func (*ListTokensResponse) ProtoMessage() {}
 
 func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[76]
+	mi := &file_api_v1_coppice_proto_msgTypes[77]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5305,7 +5393,7 @@ func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensResponse.ProtoReflect.Descriptor instead.
 func (*ListTokensResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{76}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{77}
 }
 
 func (x *ListTokensResponse) GetTokens() []*Token {
@@ -5324,7 +5412,7 @@ type RevokeTokenRequest struct {
 
 func (x *RevokeTokenRequest) Reset() {
 	*x = RevokeTokenRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[77]
+	mi := &file_api_v1_coppice_proto_msgTypes[78]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5336,7 +5424,7 @@ func (x *RevokeTokenRequest) String() string {
 func (*RevokeTokenRequest) ProtoMessage() {}
 
 func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[77]
+	mi := &file_api_v1_coppice_proto_msgTypes[78]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5349,7 +5437,7 @@ func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTokenRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{77}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{78}
 }
 
 func (x *RevokeTokenRequest) GetId() string {
@@ -5367,7 +5455,7 @@ type RevokeTokenResponse struct {
 
 func (x *RevokeTokenResponse) Reset() {
 	*x = RevokeTokenResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[78]
+	mi := &file_api_v1_coppice_proto_msgTypes[79]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5379,7 +5467,7 @@ func (x *RevokeTokenResponse) String() string {
 func (*RevokeTokenResponse) ProtoMessage() {}
 
 func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[78]
+	mi := &file_api_v1_coppice_proto_msgTypes[79]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5392,7 +5480,7 @@ func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTokenResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{78}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{79}
 }
 
 type SetImageRequest struct {
@@ -5405,7 +5493,7 @@ type SetImageRequest struct {
 
 func (x *SetImageRequest) Reset() {
 	*x = SetImageRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[79]
+	mi := &file_api_v1_coppice_proto_msgTypes[80]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5417,7 +5505,7 @@ func (x *SetImageRequest) String() string {
 func (*SetImageRequest) ProtoMessage() {}
 
 func (x *SetImageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[79]
+	mi := &file_api_v1_coppice_proto_msgTypes[80]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5430,7 +5518,7 @@ func (x *SetImageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetImageRequest.ProtoReflect.Descriptor instead.
 func (*SetImageRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{79}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{80}
 }
 
 func (x *SetImageRequest) GetRef() string {
@@ -5455,7 +5543,7 @@ type SetImageResponse struct {
 
 func (x *SetImageResponse) Reset() {
 	*x = SetImageResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[80]
+	mi := &file_api_v1_coppice_proto_msgTypes[81]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5467,7 +5555,7 @@ func (x *SetImageResponse) String() string {
 func (*SetImageResponse) ProtoMessage() {}
 
 func (x *SetImageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[80]
+	mi := &file_api_v1_coppice_proto_msgTypes[81]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5480,7 +5568,7 @@ func (x *SetImageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetImageResponse.ProtoReflect.Descriptor instead.
 func (*SetImageResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{80}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{81}
 }
 
 type ListImagesRequest struct {
@@ -5491,7 +5579,7 @@ type ListImagesRequest struct {
 
 func (x *ListImagesRequest) Reset() {
 	*x = ListImagesRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[81]
+	mi := &file_api_v1_coppice_proto_msgTypes[82]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5503,7 +5591,7 @@ func (x *ListImagesRequest) String() string {
 func (*ListImagesRequest) ProtoMessage() {}
 
 func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[81]
+	mi := &file_api_v1_coppice_proto_msgTypes[82]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5516,7 +5604,7 @@ func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesRequest.ProtoReflect.Descriptor instead.
 func (*ListImagesRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{81}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{82}
 }
 
 type ListImagesResponse struct {
@@ -5528,7 +5616,7 @@ type ListImagesResponse struct {
 
 func (x *ListImagesResponse) Reset() {
 	*x = ListImagesResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[82]
+	mi := &file_api_v1_coppice_proto_msgTypes[83]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5540,7 +5628,7 @@ func (x *ListImagesResponse) String() string {
 func (*ListImagesResponse) ProtoMessage() {}
 
 func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[82]
+	mi := &file_api_v1_coppice_proto_msgTypes[83]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5553,7 +5641,7 @@ func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesResponse.ProtoReflect.Descriptor instead.
 func (*ListImagesResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{82}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{83}
 }
 
 func (x *ListImagesResponse) GetImages() []*Checkpoint {
@@ -5573,7 +5661,7 @@ type ExportResponse_Start struct {
 
 func (x *ExportResponse_Start) Reset() {
 	*x = ExportResponse_Start{}
-	mi := &file_api_v1_coppice_proto_msgTypes[87]
+	mi := &file_api_v1_coppice_proto_msgTypes[88]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5585,7 +5673,7 @@ func (x *ExportResponse_Start) String() string {
 func (*ExportResponse_Start) ProtoMessage() {}
 
 func (x *ExportResponse_Start) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[87]
+	mi := &file_api_v1_coppice_proto_msgTypes[88]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5598,7 +5686,7 @@ func (x *ExportResponse_Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse_Start.ProtoReflect.Descriptor instead.
 func (*ExportResponse_Start) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39, 0}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{40, 0}
 }
 
 func (x *ExportResponse_Start) GetKind() string {
@@ -5625,7 +5713,7 @@ type CheckResponse_Progress struct {
 
 func (x *CheckResponse_Progress) Reset() {
 	*x = CheckResponse_Progress{}
-	mi := &file_api_v1_coppice_proto_msgTypes[90]
+	mi := &file_api_v1_coppice_proto_msgTypes[91]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5637,7 +5725,7 @@ func (x *CheckResponse_Progress) String() string {
 func (*CheckResponse_Progress) ProtoMessage() {}
 
 func (x *CheckResponse_Progress) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[90]
+	mi := &file_api_v1_coppice_proto_msgTypes[91]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5650,7 +5738,7 @@ func (x *CheckResponse_Progress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse_Progress.ProtoReflect.Descriptor instead.
 func (*CheckResponse_Progress) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{60, 0}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{61, 0}
 }
 
 func (x *CheckResponse_Progress) GetDone() int64 {
@@ -5680,7 +5768,7 @@ type CheckResponse_Report struct {
 
 func (x *CheckResponse_Report) Reset() {
 	*x = CheckResponse_Report{}
-	mi := &file_api_v1_coppice_proto_msgTypes[91]
+	mi := &file_api_v1_coppice_proto_msgTypes[92]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5692,7 +5780,7 @@ func (x *CheckResponse_Report) String() string {
 func (*CheckResponse_Report) ProtoMessage() {}
 
 func (x *CheckResponse_Report) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[91]
+	mi := &file_api_v1_coppice_proto_msgTypes[92]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5705,7 +5793,7 @@ func (x *CheckResponse_Report) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse_Report.ProtoReflect.Descriptor instead.
 func (*CheckResponse_Report) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{60, 1}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{61, 1}
 }
 
 func (x *CheckResponse_Report) GetDisks() int32 {
@@ -5768,7 +5856,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\bSchedule\x12/\n" +
 	"\x05every\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x05every\x12\x12\n" +
 	"\x04keep\x18\x02 \x01(\x05R\x04keep\x124\n" +
-	"\bkeep_for\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\akeepFor\"\x9a\x02\n" +
+	"\bkeep_for\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\akeepFor\"\xe0\x02\n" +
 	"\x04Link\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x123\n" +
 	"\arefresh\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\arefresh\x12\x1b\n" +
@@ -5777,7 +5865,10 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\apending\x18\x05 \x01(\x03R\apending\x122\n" +
 	"\tconflicts\x18\x06 \x03(\v2\x14.coppice.v1.ConflictR\tconflicts\x120\n" +
 	"\askipped\x18\a \x03(\v2\x16.coppice.v1.SkippedKeyR\askipped\x12\x14\n" +
-	"\x05fault\x18\b \x01(\tR\x05fault\"g\n" +
+	"\x05fault\x18\b \x01(\tR\x05fault\x12\x1b\n" +
+	"\twas_empty\x18\t \x01(\bR\bwasEmpty\x12'\n" +
+	"\x05owner\x18\n" +
+	" \x01(\v2\x11.coppice.v1.OwnerR\x05owner\"g\n" +
 	"\bConflict\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x17\n" +
 	"\akept_as\x18\x02 \x01(\fR\x06keptAs\x12.\n" +
@@ -5820,17 +5911,21 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\aexpires\x18\r \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xa7\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd0\x02\n" +
 	"\x11CreateDiskRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x12\n" +
 	"\x04size\x18\x03 \x01(\x03R\x04size\x12+\n" +
 	"\x04link\x18\x04 \x01(\v2\x17.coppice.v1.LinkOptionsR\x04link\x12A\n" +
 	"\x06labels\x18\x05 \x03(\v2).coppice.v1.CreateDiskRequest.LabelsEntryR\x06labels\x12+\n" +
-	"\x03ttl\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x1a9\n" +
+	"\x03ttl\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12'\n" +
+	"\x05owner\x18\a \x01(\v2\x11.coppice.v1.OwnerR\x05owner\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"q\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"+\n" +
+	"\x05Owner\x12\x10\n" +
+	"\x03uid\x18\x01 \x01(\rR\x03uid\x12\x10\n" +
+	"\x03gid\x18\x02 \x01(\rR\x03gid\"q\n" +
 	"\vLinkOptions\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x123\n" +
 	"\arefresh\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\arefresh\x12\x1b\n" +
@@ -6025,7 +6120,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05force\x18\x02 \x01(\bR\x05force\":\n" +
 	"\x0fUnmountResponse\x12'\n" +
 	"\x05mount\x18\x01 \x01(\v2\x11.coppice.v1.MountR\x05mount\"\x12\n" +
-	"\x10GetStatusRequest\"\xea\a\n" +
+	"\x10GetStatusRequest\"\x84\b\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12\x10\n" +
 	"\x03pid\x18\x02 \x01(\x05R\x03pid\x12\x19\n" +
@@ -6067,7 +6162,8 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05quota\x18\x1d \x01(\x03R\x05quota\x12\x12\n" +
 	"\x04used\x18\x1e \x01(\x03R\x04used\x12\x18\n" +
 	"\alimited\x18\x1f \x01(\bR\alimited\x12\x1b\n" +
-	"\thost_only\x18  \x01(\bR\bhostOnly\"\"\n" +
+	"\thost_only\x18  \x01(\bR\bhostOnly\x12\x18\n" +
+	"\awarning\x18! \x01(\tR\awarning\"\"\n" +
 	"\fFlushRequest\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\"E\n" +
 	"\rFlushResponse\x124\n" +
@@ -6240,7 +6336,7 @@ func file_api_v1_coppice_proto_rawDescGZIP() []byte {
 	return file_api_v1_coppice_proto_rawDescData
 }
 
-var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 92)
+var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 93)
 var file_api_v1_coppice_proto_goTypes = []any{
 	(*Disk)(nil),                     // 0: coppice.v1.Disk
 	(*Schedule)(nil),                 // 1: coppice.v1.Schedule
@@ -6251,258 +6347,261 @@ var file_api_v1_coppice_proto_goTypes = []any{
 	(*Lock)(nil),                     // 6: coppice.v1.Lock
 	(*Checkpoint)(nil),               // 7: coppice.v1.Checkpoint
 	(*CreateDiskRequest)(nil),        // 8: coppice.v1.CreateDiskRequest
-	(*LinkOptions)(nil),              // 9: coppice.v1.LinkOptions
-	(*RefreshRequest)(nil),           // 10: coppice.v1.RefreshRequest
-	(*RefreshResponse)(nil),          // 11: coppice.v1.RefreshResponse
-	(*CreateDiskResponse)(nil),       // 12: coppice.v1.CreateDiskResponse
-	(*Piece)(nil),                    // 13: coppice.v1.Piece
-	(*Entry)(nil),                    // 14: coppice.v1.Entry
-	(*Xattr)(nil),                    // 15: coppice.v1.Xattr
-	(*ImportDiskRequest)(nil),        // 16: coppice.v1.ImportDiskRequest
-	(*ImportDiskResponse)(nil),       // 17: coppice.v1.ImportDiskResponse
-	(*DroppedAcl)(nil),               // 18: coppice.v1.DroppedAcl
-	(*ListDisksRequest)(nil),         // 19: coppice.v1.ListDisksRequest
-	(*ListDisksResponse)(nil),        // 20: coppice.v1.ListDisksResponse
-	(*GetDiskRequest)(nil),           // 21: coppice.v1.GetDiskRequest
-	(*GetDiskResponse)(nil),          // 22: coppice.v1.GetDiskResponse
-	(*UpdateRequest)(nil),            // 23: coppice.v1.UpdateRequest
-	(*UpdateResponse)(nil),           // 24: coppice.v1.UpdateResponse
-	(*ResizeDiskRequest)(nil),        // 25: coppice.v1.ResizeDiskRequest
-	(*ResizeDiskResponse)(nil),       // 26: coppice.v1.ResizeDiskResponse
-	(*RemoveRequest)(nil),            // 27: coppice.v1.RemoveRequest
-	(*RemoveResponse)(nil),           // 28: coppice.v1.RemoveResponse
-	(*Deletion)(nil),                 // 29: coppice.v1.Deletion
-	(*DeletedDisk)(nil),              // 30: coppice.v1.DeletedDisk
-	(*DeletedCheckpoint)(nil),        // 31: coppice.v1.DeletedCheckpoint
-	(*ListDeletedRequest)(nil),       // 32: coppice.v1.ListDeletedRequest
-	(*ListDeletedResponse)(nil),      // 33: coppice.v1.ListDeletedResponse
-	(*RestoreRequest)(nil),           // 34: coppice.v1.RestoreRequest
-	(*RestoreResponse)(nil),          // 35: coppice.v1.RestoreResponse
-	(*PurgeRequest)(nil),             // 36: coppice.v1.PurgeRequest
-	(*PurgeResponse)(nil),            // 37: coppice.v1.PurgeResponse
-	(*ExportRequest)(nil),            // 38: coppice.v1.ExportRequest
-	(*ExportResponse)(nil),           // 39: coppice.v1.ExportResponse
-	(*CreateCheckpointRequest)(nil),  // 40: coppice.v1.CreateCheckpointRequest
-	(*CreateCheckpointResponse)(nil), // 41: coppice.v1.CreateCheckpointResponse
-	(*ListCheckpointsRequest)(nil),   // 42: coppice.v1.ListCheckpointsRequest
-	(*ListCheckpointsResponse)(nil),  // 43: coppice.v1.ListCheckpointsResponse
-	(*CreateBranchRequest)(nil),      // 44: coppice.v1.CreateBranchRequest
-	(*CreateBranchResponse)(nil),     // 45: coppice.v1.CreateBranchResponse
-	(*RollbackRequest)(nil),          // 46: coppice.v1.RollbackRequest
-	(*RollbackResponse)(nil),         // 47: coppice.v1.RollbackResponse
-	(*Mount)(nil),                    // 48: coppice.v1.Mount
-	(*MountRequest)(nil),             // 49: coppice.v1.MountRequest
-	(*MountResponse)(nil),            // 50: coppice.v1.MountResponse
-	(*UnmountRequest)(nil),           // 51: coppice.v1.UnmountRequest
-	(*UnmountResponse)(nil),          // 52: coppice.v1.UnmountResponse
-	(*GetStatusRequest)(nil),         // 53: coppice.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),        // 54: coppice.v1.GetStatusResponse
-	(*FlushRequest)(nil),             // 55: coppice.v1.FlushRequest
-	(*FlushResponse)(nil),            // 56: coppice.v1.FlushResponse
-	(*CollectGarbageRequest)(nil),    // 57: coppice.v1.CollectGarbageRequest
-	(*CollectGarbageResponse)(nil),   // 58: coppice.v1.CollectGarbageResponse
-	(*CheckRequest)(nil),             // 59: coppice.v1.CheckRequest
-	(*CheckResponse)(nil),            // 60: coppice.v1.CheckResponse
-	(*Damage)(nil),                   // 61: coppice.v1.Damage
-	(*Tenant)(nil),                   // 62: coppice.v1.Tenant
-	(*TenantSettings)(nil),           // 63: coppice.v1.TenantSettings
-	(*CreateTenantRequest)(nil),      // 64: coppice.v1.CreateTenantRequest
-	(*CreateTenantResponse)(nil),     // 65: coppice.v1.CreateTenantResponse
-	(*ListTenantsRequest)(nil),       // 66: coppice.v1.ListTenantsRequest
-	(*ListTenantsResponse)(nil),      // 67: coppice.v1.ListTenantsResponse
-	(*SetTenantRequest)(nil),         // 68: coppice.v1.SetTenantRequest
-	(*SetTenantResponse)(nil),        // 69: coppice.v1.SetTenantResponse
-	(*RemoveTenantRequest)(nil),      // 70: coppice.v1.RemoveTenantRequest
-	(*RemoveTenantResponse)(nil),     // 71: coppice.v1.RemoveTenantResponse
-	(*Token)(nil),                    // 72: coppice.v1.Token
-	(*CreateTokenRequest)(nil),       // 73: coppice.v1.CreateTokenRequest
-	(*CreateTokenResponse)(nil),      // 74: coppice.v1.CreateTokenResponse
-	(*ListTokensRequest)(nil),        // 75: coppice.v1.ListTokensRequest
-	(*ListTokensResponse)(nil),       // 76: coppice.v1.ListTokensResponse
-	(*RevokeTokenRequest)(nil),       // 77: coppice.v1.RevokeTokenRequest
-	(*RevokeTokenResponse)(nil),      // 78: coppice.v1.RevokeTokenResponse
-	(*SetImageRequest)(nil),          // 79: coppice.v1.SetImageRequest
-	(*SetImageResponse)(nil),         // 80: coppice.v1.SetImageResponse
-	(*ListImagesRequest)(nil),        // 81: coppice.v1.ListImagesRequest
-	(*ListImagesResponse)(nil),       // 82: coppice.v1.ListImagesResponse
-	nil,                              // 83: coppice.v1.Disk.LabelsEntry
-	nil,                              // 84: coppice.v1.Checkpoint.LabelsEntry
-	nil,                              // 85: coppice.v1.CreateDiskRequest.LabelsEntry
-	nil,                              // 86: coppice.v1.UpdateRequest.LabelsEntry
-	(*ExportResponse_Start)(nil),     // 87: coppice.v1.ExportResponse.Start
-	nil,                              // 88: coppice.v1.CreateCheckpointRequest.LabelsEntry
-	nil,                              // 89: coppice.v1.CreateBranchRequest.LabelsEntry
-	(*CheckResponse_Progress)(nil),   // 90: coppice.v1.CheckResponse.Progress
-	(*CheckResponse_Report)(nil),     // 91: coppice.v1.CheckResponse.Report
-	(*timestamppb.Timestamp)(nil),    // 92: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),      // 93: google.protobuf.Duration
-	(*Report)(nil),                   // 94: coppice.v1.Report
-	(*DiffRequest)(nil),              // 95: coppice.v1.DiffRequest
-	(*MergeRequest)(nil),             // 96: coppice.v1.MergeRequest
-	(*BeginTryRequest)(nil),          // 97: coppice.v1.BeginTryRequest
-	(*EndTryRequest)(nil),            // 98: coppice.v1.EndTryRequest
-	(*DiffResponse)(nil),             // 99: coppice.v1.DiffResponse
-	(*MergeResponse)(nil),            // 100: coppice.v1.MergeResponse
-	(*BeginTryResponse)(nil),         // 101: coppice.v1.BeginTryResponse
-	(*EndTryResponse)(nil),           // 102: coppice.v1.EndTryResponse
+	(*Owner)(nil),                    // 9: coppice.v1.Owner
+	(*LinkOptions)(nil),              // 10: coppice.v1.LinkOptions
+	(*RefreshRequest)(nil),           // 11: coppice.v1.RefreshRequest
+	(*RefreshResponse)(nil),          // 12: coppice.v1.RefreshResponse
+	(*CreateDiskResponse)(nil),       // 13: coppice.v1.CreateDiskResponse
+	(*Piece)(nil),                    // 14: coppice.v1.Piece
+	(*Entry)(nil),                    // 15: coppice.v1.Entry
+	(*Xattr)(nil),                    // 16: coppice.v1.Xattr
+	(*ImportDiskRequest)(nil),        // 17: coppice.v1.ImportDiskRequest
+	(*ImportDiskResponse)(nil),       // 18: coppice.v1.ImportDiskResponse
+	(*DroppedAcl)(nil),               // 19: coppice.v1.DroppedAcl
+	(*ListDisksRequest)(nil),         // 20: coppice.v1.ListDisksRequest
+	(*ListDisksResponse)(nil),        // 21: coppice.v1.ListDisksResponse
+	(*GetDiskRequest)(nil),           // 22: coppice.v1.GetDiskRequest
+	(*GetDiskResponse)(nil),          // 23: coppice.v1.GetDiskResponse
+	(*UpdateRequest)(nil),            // 24: coppice.v1.UpdateRequest
+	(*UpdateResponse)(nil),           // 25: coppice.v1.UpdateResponse
+	(*ResizeDiskRequest)(nil),        // 26: coppice.v1.ResizeDiskRequest
+	(*ResizeDiskResponse)(nil),       // 27: coppice.v1.ResizeDiskResponse
+	(*RemoveRequest)(nil),            // 28: coppice.v1.RemoveRequest
+	(*RemoveResponse)(nil),           // 29: coppice.v1.RemoveResponse
+	(*Deletion)(nil),                 // 30: coppice.v1.Deletion
+	(*DeletedDisk)(nil),              // 31: coppice.v1.DeletedDisk
+	(*DeletedCheckpoint)(nil),        // 32: coppice.v1.DeletedCheckpoint
+	(*ListDeletedRequest)(nil),       // 33: coppice.v1.ListDeletedRequest
+	(*ListDeletedResponse)(nil),      // 34: coppice.v1.ListDeletedResponse
+	(*RestoreRequest)(nil),           // 35: coppice.v1.RestoreRequest
+	(*RestoreResponse)(nil),          // 36: coppice.v1.RestoreResponse
+	(*PurgeRequest)(nil),             // 37: coppice.v1.PurgeRequest
+	(*PurgeResponse)(nil),            // 38: coppice.v1.PurgeResponse
+	(*ExportRequest)(nil),            // 39: coppice.v1.ExportRequest
+	(*ExportResponse)(nil),           // 40: coppice.v1.ExportResponse
+	(*CreateCheckpointRequest)(nil),  // 41: coppice.v1.CreateCheckpointRequest
+	(*CreateCheckpointResponse)(nil), // 42: coppice.v1.CreateCheckpointResponse
+	(*ListCheckpointsRequest)(nil),   // 43: coppice.v1.ListCheckpointsRequest
+	(*ListCheckpointsResponse)(nil),  // 44: coppice.v1.ListCheckpointsResponse
+	(*CreateBranchRequest)(nil),      // 45: coppice.v1.CreateBranchRequest
+	(*CreateBranchResponse)(nil),     // 46: coppice.v1.CreateBranchResponse
+	(*RollbackRequest)(nil),          // 47: coppice.v1.RollbackRequest
+	(*RollbackResponse)(nil),         // 48: coppice.v1.RollbackResponse
+	(*Mount)(nil),                    // 49: coppice.v1.Mount
+	(*MountRequest)(nil),             // 50: coppice.v1.MountRequest
+	(*MountResponse)(nil),            // 51: coppice.v1.MountResponse
+	(*UnmountRequest)(nil),           // 52: coppice.v1.UnmountRequest
+	(*UnmountResponse)(nil),          // 53: coppice.v1.UnmountResponse
+	(*GetStatusRequest)(nil),         // 54: coppice.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),        // 55: coppice.v1.GetStatusResponse
+	(*FlushRequest)(nil),             // 56: coppice.v1.FlushRequest
+	(*FlushResponse)(nil),            // 57: coppice.v1.FlushResponse
+	(*CollectGarbageRequest)(nil),    // 58: coppice.v1.CollectGarbageRequest
+	(*CollectGarbageResponse)(nil),   // 59: coppice.v1.CollectGarbageResponse
+	(*CheckRequest)(nil),             // 60: coppice.v1.CheckRequest
+	(*CheckResponse)(nil),            // 61: coppice.v1.CheckResponse
+	(*Damage)(nil),                   // 62: coppice.v1.Damage
+	(*Tenant)(nil),                   // 63: coppice.v1.Tenant
+	(*TenantSettings)(nil),           // 64: coppice.v1.TenantSettings
+	(*CreateTenantRequest)(nil),      // 65: coppice.v1.CreateTenantRequest
+	(*CreateTenantResponse)(nil),     // 66: coppice.v1.CreateTenantResponse
+	(*ListTenantsRequest)(nil),       // 67: coppice.v1.ListTenantsRequest
+	(*ListTenantsResponse)(nil),      // 68: coppice.v1.ListTenantsResponse
+	(*SetTenantRequest)(nil),         // 69: coppice.v1.SetTenantRequest
+	(*SetTenantResponse)(nil),        // 70: coppice.v1.SetTenantResponse
+	(*RemoveTenantRequest)(nil),      // 71: coppice.v1.RemoveTenantRequest
+	(*RemoveTenantResponse)(nil),     // 72: coppice.v1.RemoveTenantResponse
+	(*Token)(nil),                    // 73: coppice.v1.Token
+	(*CreateTokenRequest)(nil),       // 74: coppice.v1.CreateTokenRequest
+	(*CreateTokenResponse)(nil),      // 75: coppice.v1.CreateTokenResponse
+	(*ListTokensRequest)(nil),        // 76: coppice.v1.ListTokensRequest
+	(*ListTokensResponse)(nil),       // 77: coppice.v1.ListTokensResponse
+	(*RevokeTokenRequest)(nil),       // 78: coppice.v1.RevokeTokenRequest
+	(*RevokeTokenResponse)(nil),      // 79: coppice.v1.RevokeTokenResponse
+	(*SetImageRequest)(nil),          // 80: coppice.v1.SetImageRequest
+	(*SetImageResponse)(nil),         // 81: coppice.v1.SetImageResponse
+	(*ListImagesRequest)(nil),        // 82: coppice.v1.ListImagesRequest
+	(*ListImagesResponse)(nil),       // 83: coppice.v1.ListImagesResponse
+	nil,                              // 84: coppice.v1.Disk.LabelsEntry
+	nil,                              // 85: coppice.v1.Checkpoint.LabelsEntry
+	nil,                              // 86: coppice.v1.CreateDiskRequest.LabelsEntry
+	nil,                              // 87: coppice.v1.UpdateRequest.LabelsEntry
+	(*ExportResponse_Start)(nil),     // 88: coppice.v1.ExportResponse.Start
+	nil,                              // 89: coppice.v1.CreateCheckpointRequest.LabelsEntry
+	nil,                              // 90: coppice.v1.CreateBranchRequest.LabelsEntry
+	(*CheckResponse_Progress)(nil),   // 91: coppice.v1.CheckResponse.Progress
+	(*CheckResponse_Report)(nil),     // 92: coppice.v1.CheckResponse.Report
+	(*timestamppb.Timestamp)(nil),    // 93: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),      // 94: google.protobuf.Duration
+	(*Report)(nil),                   // 95: coppice.v1.Report
+	(*DiffRequest)(nil),              // 96: coppice.v1.DiffRequest
+	(*MergeRequest)(nil),             // 97: coppice.v1.MergeRequest
+	(*BeginTryRequest)(nil),          // 98: coppice.v1.BeginTryRequest
+	(*EndTryRequest)(nil),            // 99: coppice.v1.EndTryRequest
+	(*DiffResponse)(nil),             // 100: coppice.v1.DiffResponse
+	(*MergeResponse)(nil),            // 101: coppice.v1.MergeResponse
+	(*BeginTryResponse)(nil),         // 102: coppice.v1.BeginTryResponse
+	(*EndTryResponse)(nil),           // 103: coppice.v1.EndTryResponse
 }
 var file_api_v1_coppice_proto_depIdxs = []int32{
-	92,  // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
+	93,  // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
 	5,   // 1: coppice.v1.Disk.sessions:type_name -> coppice.v1.Session
 	2,   // 2: coppice.v1.Disk.link:type_name -> coppice.v1.Link
-	83,  // 3: coppice.v1.Disk.labels:type_name -> coppice.v1.Disk.LabelsEntry
-	92,  // 4: coppice.v1.Disk.expires:type_name -> google.protobuf.Timestamp
+	84,  // 3: coppice.v1.Disk.labels:type_name -> coppice.v1.Disk.LabelsEntry
+	93,  // 4: coppice.v1.Disk.expires:type_name -> google.protobuf.Timestamp
 	1,   // 5: coppice.v1.Disk.schedule:type_name -> coppice.v1.Schedule
-	93,  // 6: coppice.v1.Schedule.every:type_name -> google.protobuf.Duration
-	93,  // 7: coppice.v1.Schedule.keep_for:type_name -> google.protobuf.Duration
-	93,  // 8: coppice.v1.Link.refresh:type_name -> google.protobuf.Duration
+	94,  // 6: coppice.v1.Schedule.every:type_name -> google.protobuf.Duration
+	94,  // 7: coppice.v1.Schedule.keep_for:type_name -> google.protobuf.Duration
+	94,  // 8: coppice.v1.Link.refresh:type_name -> google.protobuf.Duration
 	3,   // 9: coppice.v1.Link.conflicts:type_name -> coppice.v1.Conflict
 	4,   // 10: coppice.v1.Link.skipped:type_name -> coppice.v1.SkippedKey
-	92,  // 11: coppice.v1.Conflict.time:type_name -> google.protobuf.Timestamp
-	93,  // 12: coppice.v1.Session.silent:type_name -> google.protobuf.Duration
-	6,   // 13: coppice.v1.Session.locks:type_name -> coppice.v1.Lock
-	92,  // 14: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
-	84,  // 15: coppice.v1.Checkpoint.labels:type_name -> coppice.v1.Checkpoint.LabelsEntry
-	92,  // 16: coppice.v1.Checkpoint.expires:type_name -> google.protobuf.Timestamp
-	9,   // 17: coppice.v1.CreateDiskRequest.link:type_name -> coppice.v1.LinkOptions
-	85,  // 18: coppice.v1.CreateDiskRequest.labels:type_name -> coppice.v1.CreateDiskRequest.LabelsEntry
-	93,  // 19: coppice.v1.CreateDiskRequest.ttl:type_name -> google.protobuf.Duration
-	93,  // 20: coppice.v1.LinkOptions.refresh:type_name -> google.protobuf.Duration
-	0,   // 21: coppice.v1.CreateDiskResponse.disk:type_name -> coppice.v1.Disk
-	14,  // 22: coppice.v1.Piece.entry:type_name -> coppice.v1.Entry
-	92,  // 23: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
-	15,  // 24: coppice.v1.Entry.xattrs:type_name -> coppice.v1.Xattr
-	8,   // 25: coppice.v1.ImportDiskRequest.disk:type_name -> coppice.v1.CreateDiskRequest
-	13,  // 26: coppice.v1.ImportDiskRequest.piece:type_name -> coppice.v1.Piece
-	0,   // 27: coppice.v1.ImportDiskResponse.disk:type_name -> coppice.v1.Disk
-	18,  // 28: coppice.v1.ImportDiskResponse.dropped_acls:type_name -> coppice.v1.DroppedAcl
-	0,   // 29: coppice.v1.ListDisksResponse.disks:type_name -> coppice.v1.Disk
-	0,   // 30: coppice.v1.GetDiskResponse.disk:type_name -> coppice.v1.Disk
-	94,  // 31: coppice.v1.GetDiskResponse.report:type_name -> coppice.v1.Report
-	92,  // 32: coppice.v1.GetDiskResponse.flushed:type_name -> google.protobuf.Timestamp
-	86,  // 33: coppice.v1.UpdateRequest.labels:type_name -> coppice.v1.UpdateRequest.LabelsEntry
-	93,  // 34: coppice.v1.UpdateRequest.ttl:type_name -> google.protobuf.Duration
-	1,   // 35: coppice.v1.UpdateRequest.schedule:type_name -> coppice.v1.Schedule
-	0,   // 36: coppice.v1.UpdateResponse.disk:type_name -> coppice.v1.Disk
-	7,   // 37: coppice.v1.UpdateResponse.checkpoint:type_name -> coppice.v1.Checkpoint
-	0,   // 38: coppice.v1.ResizeDiskResponse.disk:type_name -> coppice.v1.Disk
-	92,  // 39: coppice.v1.Deletion.deleted:type_name -> google.protobuf.Timestamp
-	92,  // 40: coppice.v1.Deletion.restorable_until:type_name -> google.protobuf.Timestamp
-	0,   // 41: coppice.v1.DeletedDisk.disk:type_name -> coppice.v1.Disk
-	29,  // 42: coppice.v1.DeletedDisk.deletion:type_name -> coppice.v1.Deletion
-	7,   // 43: coppice.v1.DeletedCheckpoint.checkpoint:type_name -> coppice.v1.Checkpoint
-	29,  // 44: coppice.v1.DeletedCheckpoint.deletion:type_name -> coppice.v1.Deletion
-	30,  // 45: coppice.v1.ListDeletedResponse.disks:type_name -> coppice.v1.DeletedDisk
-	31,  // 46: coppice.v1.ListDeletedResponse.checkpoints:type_name -> coppice.v1.DeletedCheckpoint
-	0,   // 47: coppice.v1.RestoreResponse.disk:type_name -> coppice.v1.Disk
-	7,   // 48: coppice.v1.RestoreResponse.checkpoint:type_name -> coppice.v1.Checkpoint
-	87,  // 49: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
-	13,  // 50: coppice.v1.ExportResponse.piece:type_name -> coppice.v1.Piece
-	88,  // 51: coppice.v1.CreateCheckpointRequest.labels:type_name -> coppice.v1.CreateCheckpointRequest.LabelsEntry
-	93,  // 52: coppice.v1.CreateCheckpointRequest.ttl:type_name -> google.protobuf.Duration
-	7,   // 53: coppice.v1.CreateCheckpointResponse.checkpoint:type_name -> coppice.v1.Checkpoint
-	7,   // 54: coppice.v1.ListCheckpointsResponse.checkpoints:type_name -> coppice.v1.Checkpoint
-	89,  // 55: coppice.v1.CreateBranchRequest.labels:type_name -> coppice.v1.CreateBranchRequest.LabelsEntry
-	93,  // 56: coppice.v1.CreateBranchRequest.ttl:type_name -> google.protobuf.Duration
-	0,   // 57: coppice.v1.CreateBranchResponse.disks:type_name -> coppice.v1.Disk
-	7,   // 58: coppice.v1.RollbackResponse.to:type_name -> coppice.v1.Checkpoint
-	7,   // 59: coppice.v1.RollbackResponse.saved:type_name -> coppice.v1.Checkpoint
-	48,  // 60: coppice.v1.MountRequest.mount:type_name -> coppice.v1.Mount
-	48,  // 61: coppice.v1.MountResponse.mount:type_name -> coppice.v1.Mount
-	48,  // 62: coppice.v1.UnmountResponse.mount:type_name -> coppice.v1.Mount
-	48,  // 63: coppice.v1.GetStatusResponse.mounts:type_name -> coppice.v1.Mount
-	92,  // 64: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
-	92,  // 65: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
-	93,  // 66: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
-	90,  // 67: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
-	91,  // 68: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
-	63,  // 69: coppice.v1.CreateTenantRequest.settings:type_name -> coppice.v1.TenantSettings
-	62,  // 70: coppice.v1.CreateTenantResponse.tenant:type_name -> coppice.v1.Tenant
-	62,  // 71: coppice.v1.ListTenantsResponse.tenants:type_name -> coppice.v1.Tenant
-	63,  // 72: coppice.v1.SetTenantRequest.settings:type_name -> coppice.v1.TenantSettings
-	62,  // 73: coppice.v1.SetTenantResponse.tenant:type_name -> coppice.v1.Tenant
-	92,  // 74: coppice.v1.Token.created:type_name -> google.protobuf.Timestamp
-	92,  // 75: coppice.v1.Token.expires:type_name -> google.protobuf.Timestamp
-	93,  // 76: coppice.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	72,  // 77: coppice.v1.CreateTokenResponse.token:type_name -> coppice.v1.Token
-	72,  // 78: coppice.v1.ListTokensResponse.tokens:type_name -> coppice.v1.Token
-	7,   // 79: coppice.v1.ListImagesResponse.images:type_name -> coppice.v1.Checkpoint
-	61,  // 80: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
-	8,   // 81: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
-	16,  // 82: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
-	19,  // 83: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
-	21,  // 84: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
-	25,  // 85: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
-	27,  // 86: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
-	32,  // 87: coppice.v1.DiskService.ListDeleted:input_type -> coppice.v1.ListDeletedRequest
-	34,  // 88: coppice.v1.DiskService.Restore:input_type -> coppice.v1.RestoreRequest
-	36,  // 89: coppice.v1.DiskService.Purge:input_type -> coppice.v1.PurgeRequest
-	38,  // 90: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
-	40,  // 91: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
-	42,  // 92: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
-	44,  // 93: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
-	46,  // 94: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
-	10,  // 95: coppice.v1.DiskService.Refresh:input_type -> coppice.v1.RefreshRequest
-	23,  // 96: coppice.v1.DiskService.Update:input_type -> coppice.v1.UpdateRequest
-	95,  // 97: coppice.v1.DiskService.Diff:input_type -> coppice.v1.DiffRequest
-	96,  // 98: coppice.v1.DiskService.Merge:input_type -> coppice.v1.MergeRequest
-	97,  // 99: coppice.v1.DiskService.BeginTry:input_type -> coppice.v1.BeginTryRequest
-	98,  // 100: coppice.v1.DiskService.EndTry:input_type -> coppice.v1.EndTryRequest
-	53,  // 101: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
-	49,  // 102: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
-	51,  // 103: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
-	55,  // 104: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
-	57,  // 105: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
-	59,  // 106: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
-	64,  // 107: coppice.v1.AccessService.CreateTenant:input_type -> coppice.v1.CreateTenantRequest
-	66,  // 108: coppice.v1.AccessService.ListTenants:input_type -> coppice.v1.ListTenantsRequest
-	68,  // 109: coppice.v1.AccessService.SetTenant:input_type -> coppice.v1.SetTenantRequest
-	70,  // 110: coppice.v1.AccessService.RemoveTenant:input_type -> coppice.v1.RemoveTenantRequest
-	73,  // 111: coppice.v1.AccessService.CreateToken:input_type -> coppice.v1.CreateTokenRequest
-	75,  // 112: coppice.v1.AccessService.ListTokens:input_type -> coppice.v1.ListTokensRequest
-	77,  // 113: coppice.v1.AccessService.RevokeToken:input_type -> coppice.v1.RevokeTokenRequest
-	79,  // 114: coppice.v1.AccessService.SetImage:input_type -> coppice.v1.SetImageRequest
-	81,  // 115: coppice.v1.AccessService.ListImages:input_type -> coppice.v1.ListImagesRequest
-	12,  // 116: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
-	17,  // 117: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
-	20,  // 118: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
-	22,  // 119: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
-	26,  // 120: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
-	28,  // 121: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
-	33,  // 122: coppice.v1.DiskService.ListDeleted:output_type -> coppice.v1.ListDeletedResponse
-	35,  // 123: coppice.v1.DiskService.Restore:output_type -> coppice.v1.RestoreResponse
-	37,  // 124: coppice.v1.DiskService.Purge:output_type -> coppice.v1.PurgeResponse
-	39,  // 125: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
-	41,  // 126: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
-	43,  // 127: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
-	45,  // 128: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
-	47,  // 129: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
-	11,  // 130: coppice.v1.DiskService.Refresh:output_type -> coppice.v1.RefreshResponse
-	24,  // 131: coppice.v1.DiskService.Update:output_type -> coppice.v1.UpdateResponse
-	99,  // 132: coppice.v1.DiskService.Diff:output_type -> coppice.v1.DiffResponse
-	100, // 133: coppice.v1.DiskService.Merge:output_type -> coppice.v1.MergeResponse
-	101, // 134: coppice.v1.DiskService.BeginTry:output_type -> coppice.v1.BeginTryResponse
-	102, // 135: coppice.v1.DiskService.EndTry:output_type -> coppice.v1.EndTryResponse
-	54,  // 136: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
-	50,  // 137: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
-	52,  // 138: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
-	56,  // 139: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
-	58,  // 140: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
-	60,  // 141: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
-	65,  // 142: coppice.v1.AccessService.CreateTenant:output_type -> coppice.v1.CreateTenantResponse
-	67,  // 143: coppice.v1.AccessService.ListTenants:output_type -> coppice.v1.ListTenantsResponse
-	69,  // 144: coppice.v1.AccessService.SetTenant:output_type -> coppice.v1.SetTenantResponse
-	71,  // 145: coppice.v1.AccessService.RemoveTenant:output_type -> coppice.v1.RemoveTenantResponse
-	74,  // 146: coppice.v1.AccessService.CreateToken:output_type -> coppice.v1.CreateTokenResponse
-	76,  // 147: coppice.v1.AccessService.ListTokens:output_type -> coppice.v1.ListTokensResponse
-	78,  // 148: coppice.v1.AccessService.RevokeToken:output_type -> coppice.v1.RevokeTokenResponse
-	80,  // 149: coppice.v1.AccessService.SetImage:output_type -> coppice.v1.SetImageResponse
-	82,  // 150: coppice.v1.AccessService.ListImages:output_type -> coppice.v1.ListImagesResponse
-	116, // [116:151] is the sub-list for method output_type
-	81,  // [81:116] is the sub-list for method input_type
-	81,  // [81:81] is the sub-list for extension type_name
-	81,  // [81:81] is the sub-list for extension extendee
-	0,   // [0:81] is the sub-list for field type_name
+	9,   // 11: coppice.v1.Link.owner:type_name -> coppice.v1.Owner
+	93,  // 12: coppice.v1.Conflict.time:type_name -> google.protobuf.Timestamp
+	94,  // 13: coppice.v1.Session.silent:type_name -> google.protobuf.Duration
+	6,   // 14: coppice.v1.Session.locks:type_name -> coppice.v1.Lock
+	93,  // 15: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
+	85,  // 16: coppice.v1.Checkpoint.labels:type_name -> coppice.v1.Checkpoint.LabelsEntry
+	93,  // 17: coppice.v1.Checkpoint.expires:type_name -> google.protobuf.Timestamp
+	10,  // 18: coppice.v1.CreateDiskRequest.link:type_name -> coppice.v1.LinkOptions
+	86,  // 19: coppice.v1.CreateDiskRequest.labels:type_name -> coppice.v1.CreateDiskRequest.LabelsEntry
+	94,  // 20: coppice.v1.CreateDiskRequest.ttl:type_name -> google.protobuf.Duration
+	9,   // 21: coppice.v1.CreateDiskRequest.owner:type_name -> coppice.v1.Owner
+	94,  // 22: coppice.v1.LinkOptions.refresh:type_name -> google.protobuf.Duration
+	0,   // 23: coppice.v1.CreateDiskResponse.disk:type_name -> coppice.v1.Disk
+	15,  // 24: coppice.v1.Piece.entry:type_name -> coppice.v1.Entry
+	93,  // 25: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
+	16,  // 26: coppice.v1.Entry.xattrs:type_name -> coppice.v1.Xattr
+	8,   // 27: coppice.v1.ImportDiskRequest.disk:type_name -> coppice.v1.CreateDiskRequest
+	14,  // 28: coppice.v1.ImportDiskRequest.piece:type_name -> coppice.v1.Piece
+	0,   // 29: coppice.v1.ImportDiskResponse.disk:type_name -> coppice.v1.Disk
+	19,  // 30: coppice.v1.ImportDiskResponse.dropped_acls:type_name -> coppice.v1.DroppedAcl
+	0,   // 31: coppice.v1.ListDisksResponse.disks:type_name -> coppice.v1.Disk
+	0,   // 32: coppice.v1.GetDiskResponse.disk:type_name -> coppice.v1.Disk
+	95,  // 33: coppice.v1.GetDiskResponse.report:type_name -> coppice.v1.Report
+	93,  // 34: coppice.v1.GetDiskResponse.flushed:type_name -> google.protobuf.Timestamp
+	87,  // 35: coppice.v1.UpdateRequest.labels:type_name -> coppice.v1.UpdateRequest.LabelsEntry
+	94,  // 36: coppice.v1.UpdateRequest.ttl:type_name -> google.protobuf.Duration
+	1,   // 37: coppice.v1.UpdateRequest.schedule:type_name -> coppice.v1.Schedule
+	0,   // 38: coppice.v1.UpdateResponse.disk:type_name -> coppice.v1.Disk
+	7,   // 39: coppice.v1.UpdateResponse.checkpoint:type_name -> coppice.v1.Checkpoint
+	0,   // 40: coppice.v1.ResizeDiskResponse.disk:type_name -> coppice.v1.Disk
+	93,  // 41: coppice.v1.Deletion.deleted:type_name -> google.protobuf.Timestamp
+	93,  // 42: coppice.v1.Deletion.restorable_until:type_name -> google.protobuf.Timestamp
+	0,   // 43: coppice.v1.DeletedDisk.disk:type_name -> coppice.v1.Disk
+	30,  // 44: coppice.v1.DeletedDisk.deletion:type_name -> coppice.v1.Deletion
+	7,   // 45: coppice.v1.DeletedCheckpoint.checkpoint:type_name -> coppice.v1.Checkpoint
+	30,  // 46: coppice.v1.DeletedCheckpoint.deletion:type_name -> coppice.v1.Deletion
+	31,  // 47: coppice.v1.ListDeletedResponse.disks:type_name -> coppice.v1.DeletedDisk
+	32,  // 48: coppice.v1.ListDeletedResponse.checkpoints:type_name -> coppice.v1.DeletedCheckpoint
+	0,   // 49: coppice.v1.RestoreResponse.disk:type_name -> coppice.v1.Disk
+	7,   // 50: coppice.v1.RestoreResponse.checkpoint:type_name -> coppice.v1.Checkpoint
+	88,  // 51: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
+	14,  // 52: coppice.v1.ExportResponse.piece:type_name -> coppice.v1.Piece
+	89,  // 53: coppice.v1.CreateCheckpointRequest.labels:type_name -> coppice.v1.CreateCheckpointRequest.LabelsEntry
+	94,  // 54: coppice.v1.CreateCheckpointRequest.ttl:type_name -> google.protobuf.Duration
+	7,   // 55: coppice.v1.CreateCheckpointResponse.checkpoint:type_name -> coppice.v1.Checkpoint
+	7,   // 56: coppice.v1.ListCheckpointsResponse.checkpoints:type_name -> coppice.v1.Checkpoint
+	90,  // 57: coppice.v1.CreateBranchRequest.labels:type_name -> coppice.v1.CreateBranchRequest.LabelsEntry
+	94,  // 58: coppice.v1.CreateBranchRequest.ttl:type_name -> google.protobuf.Duration
+	0,   // 59: coppice.v1.CreateBranchResponse.disks:type_name -> coppice.v1.Disk
+	7,   // 60: coppice.v1.RollbackResponse.to:type_name -> coppice.v1.Checkpoint
+	7,   // 61: coppice.v1.RollbackResponse.saved:type_name -> coppice.v1.Checkpoint
+	49,  // 62: coppice.v1.MountRequest.mount:type_name -> coppice.v1.Mount
+	49,  // 63: coppice.v1.MountResponse.mount:type_name -> coppice.v1.Mount
+	49,  // 64: coppice.v1.UnmountResponse.mount:type_name -> coppice.v1.Mount
+	49,  // 65: coppice.v1.GetStatusResponse.mounts:type_name -> coppice.v1.Mount
+	93,  // 66: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
+	93,  // 67: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
+	94,  // 68: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
+	91,  // 69: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
+	92,  // 70: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
+	64,  // 71: coppice.v1.CreateTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	63,  // 72: coppice.v1.CreateTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	63,  // 73: coppice.v1.ListTenantsResponse.tenants:type_name -> coppice.v1.Tenant
+	64,  // 74: coppice.v1.SetTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	63,  // 75: coppice.v1.SetTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	93,  // 76: coppice.v1.Token.created:type_name -> google.protobuf.Timestamp
+	93,  // 77: coppice.v1.Token.expires:type_name -> google.protobuf.Timestamp
+	94,  // 78: coppice.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	73,  // 79: coppice.v1.CreateTokenResponse.token:type_name -> coppice.v1.Token
+	73,  // 80: coppice.v1.ListTokensResponse.tokens:type_name -> coppice.v1.Token
+	7,   // 81: coppice.v1.ListImagesResponse.images:type_name -> coppice.v1.Checkpoint
+	62,  // 82: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
+	8,   // 83: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
+	17,  // 84: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
+	20,  // 85: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
+	22,  // 86: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
+	26,  // 87: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
+	28,  // 88: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
+	33,  // 89: coppice.v1.DiskService.ListDeleted:input_type -> coppice.v1.ListDeletedRequest
+	35,  // 90: coppice.v1.DiskService.Restore:input_type -> coppice.v1.RestoreRequest
+	37,  // 91: coppice.v1.DiskService.Purge:input_type -> coppice.v1.PurgeRequest
+	39,  // 92: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
+	41,  // 93: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
+	43,  // 94: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
+	45,  // 95: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
+	47,  // 96: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
+	11,  // 97: coppice.v1.DiskService.Refresh:input_type -> coppice.v1.RefreshRequest
+	24,  // 98: coppice.v1.DiskService.Update:input_type -> coppice.v1.UpdateRequest
+	96,  // 99: coppice.v1.DiskService.Diff:input_type -> coppice.v1.DiffRequest
+	97,  // 100: coppice.v1.DiskService.Merge:input_type -> coppice.v1.MergeRequest
+	98,  // 101: coppice.v1.DiskService.BeginTry:input_type -> coppice.v1.BeginTryRequest
+	99,  // 102: coppice.v1.DiskService.EndTry:input_type -> coppice.v1.EndTryRequest
+	54,  // 103: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
+	50,  // 104: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
+	52,  // 105: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
+	56,  // 106: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
+	58,  // 107: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
+	60,  // 108: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
+	65,  // 109: coppice.v1.AccessService.CreateTenant:input_type -> coppice.v1.CreateTenantRequest
+	67,  // 110: coppice.v1.AccessService.ListTenants:input_type -> coppice.v1.ListTenantsRequest
+	69,  // 111: coppice.v1.AccessService.SetTenant:input_type -> coppice.v1.SetTenantRequest
+	71,  // 112: coppice.v1.AccessService.RemoveTenant:input_type -> coppice.v1.RemoveTenantRequest
+	74,  // 113: coppice.v1.AccessService.CreateToken:input_type -> coppice.v1.CreateTokenRequest
+	76,  // 114: coppice.v1.AccessService.ListTokens:input_type -> coppice.v1.ListTokensRequest
+	78,  // 115: coppice.v1.AccessService.RevokeToken:input_type -> coppice.v1.RevokeTokenRequest
+	80,  // 116: coppice.v1.AccessService.SetImage:input_type -> coppice.v1.SetImageRequest
+	82,  // 117: coppice.v1.AccessService.ListImages:input_type -> coppice.v1.ListImagesRequest
+	13,  // 118: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
+	18,  // 119: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
+	21,  // 120: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
+	23,  // 121: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
+	27,  // 122: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
+	29,  // 123: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
+	34,  // 124: coppice.v1.DiskService.ListDeleted:output_type -> coppice.v1.ListDeletedResponse
+	36,  // 125: coppice.v1.DiskService.Restore:output_type -> coppice.v1.RestoreResponse
+	38,  // 126: coppice.v1.DiskService.Purge:output_type -> coppice.v1.PurgeResponse
+	40,  // 127: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
+	42,  // 128: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
+	44,  // 129: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
+	46,  // 130: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
+	48,  // 131: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
+	12,  // 132: coppice.v1.DiskService.Refresh:output_type -> coppice.v1.RefreshResponse
+	25,  // 133: coppice.v1.DiskService.Update:output_type -> coppice.v1.UpdateResponse
+	100, // 134: coppice.v1.DiskService.Diff:output_type -> coppice.v1.DiffResponse
+	101, // 135: coppice.v1.DiskService.Merge:output_type -> coppice.v1.MergeResponse
+	102, // 136: coppice.v1.DiskService.BeginTry:output_type -> coppice.v1.BeginTryResponse
+	103, // 137: coppice.v1.DiskService.EndTry:output_type -> coppice.v1.EndTryResponse
+	55,  // 138: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
+	51,  // 139: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
+	53,  // 140: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
+	57,  // 141: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
+	59,  // 142: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
+	61,  // 143: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
+	66,  // 144: coppice.v1.AccessService.CreateTenant:output_type -> coppice.v1.CreateTenantResponse
+	68,  // 145: coppice.v1.AccessService.ListTenants:output_type -> coppice.v1.ListTenantsResponse
+	70,  // 146: coppice.v1.AccessService.SetTenant:output_type -> coppice.v1.SetTenantResponse
+	72,  // 147: coppice.v1.AccessService.RemoveTenant:output_type -> coppice.v1.RemoveTenantResponse
+	75,  // 148: coppice.v1.AccessService.CreateToken:output_type -> coppice.v1.CreateTokenResponse
+	77,  // 149: coppice.v1.AccessService.ListTokens:output_type -> coppice.v1.ListTokensResponse
+	79,  // 150: coppice.v1.AccessService.RevokeToken:output_type -> coppice.v1.RevokeTokenResponse
+	81,  // 151: coppice.v1.AccessService.SetImage:output_type -> coppice.v1.SetImageResponse
+	83,  // 152: coppice.v1.AccessService.ListImages:output_type -> coppice.v1.ListImagesResponse
+	118, // [118:153] is the sub-list for method output_type
+	83,  // [83:118] is the sub-list for method input_type
+	83,  // [83:83] is the sub-list for extension type_name
+	83,  // [83:83] is the sub-list for extension extendee
+	0,   // [0:83] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_coppice_proto_init() }
@@ -6511,37 +6610,37 @@ func file_api_v1_coppice_proto_init() {
 		return
 	}
 	file_api_v1_loop_proto_init()
-	file_api_v1_coppice_proto_msgTypes[16].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[17].OneofWrappers = []any{
 		(*ImportDiskRequest_Disk)(nil),
 		(*ImportDiskRequest_Piece)(nil),
 		(*ImportDiskRequest_End)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[23].OneofWrappers = []any{}
-	file_api_v1_coppice_proto_msgTypes[24].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[24].OneofWrappers = []any{}
+	file_api_v1_coppice_proto_msgTypes[25].OneofWrappers = []any{
 		(*UpdateResponse_Disk)(nil),
 		(*UpdateResponse_Checkpoint)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[35].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[36].OneofWrappers = []any{
 		(*RestoreResponse_Disk)(nil),
 		(*RestoreResponse_Checkpoint)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[39].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[40].OneofWrappers = []any{
 		(*ExportResponse_Start_)(nil),
 		(*ExportResponse_Piece)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[60].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[61].OneofWrappers = []any{
 		(*CheckResponse_Progress_)(nil),
 		(*CheckResponse_Report_)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[63].OneofWrappers = []any{}
-	file_api_v1_coppice_proto_msgTypes[73].OneofWrappers = []any{}
+	file_api_v1_coppice_proto_msgTypes[64].OneofWrappers = []any{}
+	file_api_v1_coppice_proto_msgTypes[74].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_coppice_proto_rawDesc), len(file_api_v1_coppice_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   92,
+			NumMessages:   93,
 			NumExtensions: 0,
 			NumServices:   3,
 		},

@@ -16,6 +16,7 @@ func (a *app) create() *cobra.Command {
 	var readOnly bool
 	var refresh *duration
 	var m *marks
+	var owner ownerFlag
 	cmd := &cobra.Command{
 		Use:   "create DISK",
 		Short: "Make a files disk or a block disk",
@@ -33,7 +34,7 @@ needed, and changes are written back as plain objects.`,
   coppice create vm --block 20GiB --from rootfs.img
   coppice create data --link s3://datasets/corpus`,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			request := &coppicev1.CreateDiskRequest{Name: args[0]}
+			request := &coppicev1.CreateDiskRequest{Name: args[0], Owner: owner.owner}
 			request.Labels, request.Ttl = m.encode()
 			if cmd.Flags().Changed("block") {
 				request.Kind, request.Size = string(engine.KindBlock), int64(blockSize)
@@ -49,6 +50,9 @@ needed, and changes are written back as plain objects.`,
 				return usagef(
 					"a linked disk gets its files from its bucket, so --link cannot be used with --block or --from")
 			}
+			if flags.Changed("owner") && flags.Changed("from") {
+				return usagef("imported files keep their own owners, so --owner cannot be used with --from")
+			}
 			if flags.Changed("link") {
 				if request.Link, err = linkOptions(url, refresh, readOnly); err != nil {
 					return err
@@ -61,6 +65,7 @@ needed, and changes are written back as plain objects.`,
 			if err != nil {
 				return err
 			}
+			noteEmptyLink(made.GetDisk())
 			d := result.DiskOf(made.GetDisk())
 			return a.print(d, func(p page) { printCreated(p, d) })
 		},
@@ -70,6 +75,8 @@ needed, and changes are written back as plain objects.`,
 	cmd.Flags().StringVar(&url, "link", "", "show the existing bucket at this `URL`")
 	cmd.Flags().BoolVar(&readOnly, "read-only", false,
 		"with --link, never write the bucket; branches can still be written")
+	cmd.Flags().Var(&owner, "owner",
+		"give the root directory, and linked objects that name no owner, to this user and group")
 	refresh, m = refreshFlag(cmd, "--link"), addLabelFlags(cmd, "it")
 	return a.takes(cmd, newNameArg)
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"fmt"
+	"os"
 	"regexp"
 	"strings"
 	"time"
@@ -42,22 +43,44 @@ func linkOptions(url string, refresh *duration, readOnly bool) (*coppicev1.LinkO
 var notInName = regexp.MustCompile(`[^a-z0-9]+`)
 
 // useLinkedDisk turns a mount of a bucket's URL into one of a linked disk.
-func (a *app) useLinkedDisk(ctx context.Context, spec *coppicev1.Mount, refresh *duration) error {
+func (a *app) useLinkedDisk(
+	ctx context.Context, spec *coppicev1.Mount, refresh *duration, owner *coppicev1.Owner,
+) error {
 	link, err := linkOptions(spec.GetRef(), refresh, spec.GetReadOnly())
 	if err != nil {
 		return err
 	}
-	d, err := a.linkedDisk(ctx, link)
-	if has := d.GetLink().GetRefresh().AsDuration(); err == nil && refresh.given && has != refresh.Duration {
-		return fmt.Errorf("the bucket's disk %q already exists, with --refresh %v; remove it first, "+
-			"or leave the flag out", d.GetName(), has)
+	d, err := a.linkedDisk(ctx, link, owner)
+	if a.noServer(err) {
+		return fmt.Errorf("a bucket is mounted through a server, and none is running on %s; run 'coppice serve &' in "+
+			"this shell, so that it has your credentials, and then mount again", a.target.DataDir)
+	}
+	if err != nil {
+		return err
+	}
+	const exists = "the bucket's disk %q already exists, with %s %v; remove it first, or leave the flag out"
+	if has := d.GetLink().GetRefresh().AsDuration(); refresh.given && has != refresh.Duration {
+		return fmt.Errorf(exists, d.GetName(), "--refresh", has)
+	}
+	if has := ownerText(d.GetLink().GetOwner()); owner != nil && has != ownerText(owner) {
+		return fmt.Errorf(exists, d.GetName(), "--owner", has)
 	}
 	spec.Ref = d.GetName()
-	return err
+	return nil
+}
+
+// noteEmptyLink is for a disk that has just been made. A mistyped prefix looks just like a new one.
+func noteEmptyLink(d *coppicev1.Disk) {
+	if d.GetLink().GetWasEmpty() {
+		fmt.Fprintf(os.Stderr, "coppice: %s has no objects, so the disk is empty; if you expected some, check the "+
+			"URL, and run 'coppice rm %s'\n", printable(bucketspec.Name(d.GetLink().GetUrl())), d.GetName())
+	}
 }
 
 // linkedDisk returns a disk that is named after a bucket and linked to it. It creates the disk if need be.
-func (a *app) linkedDisk(ctx context.Context, link *coppicev1.LinkOptions) (*coppicev1.Disk, error) {
+func (a *app) linkedDisk(
+	ctx context.Context, link *coppicev1.LinkOptions, owner *coppicev1.Owner,
+) (*coppicev1.Disk, error) {
 	const longest = 50
 	_, path, _ := strings.Cut(bucketspec.Name(link.GetUrl()), "://")
 	name := notInName.ReplaceAllString(strings.ToLower(path), "-")
@@ -73,8 +96,9 @@ func (a *app) linkedDisk(ctx context.Context, link *coppicev1.LinkOptions) (*cop
 			return found.GetDisk(), nil
 		}
 		var made *coppicev1.CreateDiskResponse
-		made, err = a.client.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: name, Link: link})
+		made, err = a.client.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: name, Link: link, Owner: owner})
 		if connect.CodeOf(err) != connect.CodeAlreadyExists {
+			noteEmptyLink(made.GetDisk())
 			return made.GetDisk(), err
 		}
 	}

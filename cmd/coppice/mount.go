@@ -20,6 +20,7 @@ import (
 func (a *app) mount() *cobra.Command {
 	spec, remoteOpts := &coppicev1.Mount{}, remoteFlags{patience: duration{Duration: remote.DefaultPatience}}
 	var refresh *duration
+	var owner ownerFlag
 	var fs string
 	cmd := &cobra.Command{
 		Use:   "mount REF DIR",
@@ -48,6 +49,8 @@ With --server, the mount is on this machine. To have it back after a reboot, lis
 				return err
 			case remoteOpts.patience.Duration <= 0:
 				return usagef("--patience must be more than zero")
+			case owner.owner != nil && !isURL(args[0]):
+				return usagef("--owner needs a bucket's URL; a disk keeps the --owner that it was created with")
 			case cmd.Flags().Changed("fs"):
 				return a.mountFS(cmd, fs, spec, remoteOpts)
 			case spec.GetForce() && !spec.GetExclusive():
@@ -56,7 +59,7 @@ With --server, the mount is on this machine. To have it back after a reboot, lis
 				return usagef("--foreground and --patience need --server or --fs; " +
 					"the server's own mounts take its --mount-patience")
 			case isURL(args[0]):
-				if err := a.useLinkedDisk(cmd.Context(), spec, refresh); err != nil {
+				if err := a.useLinkedDisk(cmd.Context(), spec, refresh, owner.owner); err != nil {
 					return err
 				}
 			case refresh.given:
@@ -85,6 +88,7 @@ With --server, the mount is on this machine. To have it back after a reboot, lis
 	cmd.Flags().BoolVar(&spec.Privileged, "privileged", false,
 		"honour setuid bits and device nodes (needs root to serve the mount)")
 	remoteOpts.cache.addTo(cmd)
+	cmd.Flags().Var(&owner, "owner", "with a URL, the user and group of objects that name no owner")
 	refresh = refreshFlag(cmd, "a URL")
 	return a.takes(cmd, refOrURLArg, pathArg)
 }

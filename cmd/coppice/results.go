@@ -40,6 +40,7 @@ type serverStatus struct {
 	Checkpoints int32   `json:"checkpoints"`
 	Mounts      []mount `json:"mounts"`
 	Fault       string  `json:"fault"`
+	Warning     string  `json:"warning"`
 
 	Bucket    string     `json:"bucket"`
 	HostOnly  bool       `json:"host_only"`
@@ -78,6 +79,7 @@ func statusOf(s *coppicev1.GetStatusResponse) serverStatus {
 		Checkpoints:    s.GetCheckpoints(),
 		Mounts:         result.List(s.GetMounts(), mountOf),
 		Fault:          s.GetFault(),
+		Warning:        s.GetWarning(),
 		Bucket:         s.GetBucket(),
 		HostOnly:       s.GetHostOnly(),
 		Encrypted:      s.GetEncrypted(),

@@ -44,7 +44,7 @@ since the last good checkpoint. A mount shows the same JSON as .coppice/status.j
 				for _, m := range server.Mounts {
 					p.row("Mount", m.summary())
 				}
-				printFault(p, server.Fault)
+				server.printTrouble(p)
 			})
 		},
 	}, diskArg)
@@ -55,6 +55,13 @@ func (s serverStatus) printForTenant(p page) {
 	p.row("Tenant", s.Tenant)
 	p.row("Holds", count(s.Disks, "disk")+", "+count(s.Checkpoints, "checkpoint")+", "+bytesText(s.LogicalBytes))
 	s.printQuota(p)
+	s.printTrouble(p)
+}
+
+func (s serverStatus) printTrouble(p page) {
+	if s.Warning != "" {
+		p.row("WARNING", s.Warning)
+	}
 	printFault(p, s.Fault)
 }
 

@@ -29,6 +29,7 @@ var (
 	ErrDamaged     = errors.New("stored data is damaged")
 	ErrFailed      = errors.New("the host's storage failed")
 	ErrBucket      = errors.New("the bucket failed")
+	ErrUnreadable  = errors.New("the bucket does not let this object be read")
 	ErrFenced      = errors.New("another server owns the bucket")
 	ErrUnavailable = errors.New("the cluster has no leader here")
 	ErrWrongKey    = errors.New("the key does not open the bucket")

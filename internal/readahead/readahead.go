@@ -13,7 +13,8 @@ type Policy struct {
 	// Read-ahead starts once a streak of sequential reads has MinBytes, and is MinReads times as long as its last read.
 	MinBytes, MinReads int64
 	// The window past the last read is Growth times the streak, and at most MaxWindow bytes.
-	Growth, MaxWindow int64
+	Growth    float64
+	MaxWindow int64
 }
 
 // Detector follows the reads of one open file. The zero Detector is ready to use. It is not safe for concurrent use.
@@ -37,7 +38,7 @@ func (d *Detector) Observe(offset, n int64, policy Policy) bool {
 		return false
 	}
 	d.from = max(d.from, d.next)
-	d.to = d.next + min(policy.Growth*d.streak, policy.MaxWindow)
+	d.to = d.next + min(int64(policy.Growth*float64(d.streak)), policy.MaxWindow)
 	return true
 }
 

@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"cmp"
 	"context"
 	"os"
 	"syscall"
@@ -28,7 +29,11 @@ type NewDisk struct {
 	Link       *links.Options
 	Labels     Labels
 	TTL        time.Duration
+	Owner      *Owner
 }
+
+// Owner is a user and a group.
+type Owner struct{ UID, GID uint32 }
 
 // Create makes a disk.
 func (c *Catalog) Create(ctx context.Context, caller *auth.Caller, name string, opts NewDisk) (*Entry, error) {
@@ -39,6 +44,7 @@ func (c *Catalog) Create(ctx context.Context, caller *auth.Caller, name string, 
 	if err := opts.checkFillSize(ctx, caller); err != nil {
 		return nil, err
 	}
+	owner := *cmp.Or(opts.Owner, &Owner{uint32(os.Geteuid()), uint32(os.Getegid())})
 	var link *record.Link
 	if opts.Link != nil {
 		if err := vfs.CheckName(name); err != nil {
@@ -48,6 +54,7 @@ func (c *Catalog) Create(ctx context.Context, caller *auth.Caller, name string, 
 		if err != nil {
 			return nil, err
 		}
+		link.Uid, link.Gid = owner.UID, owner.GID
 	}
 
 	var disk *Entry
@@ -73,7 +80,7 @@ func (c *Catalog) Create(ctx context.Context, caller *auth.Caller, name string, 
 			return err
 		}
 		ch.After = func() { disk = c.entries[info.GetId()] }
-		return ch.format(info)
+		return ch.format(info, owner)
 	})
 	if err != nil {
 		return nil, err
@@ -150,16 +157,15 @@ func (ch *Change) CheckNameIsFree(name string) error {
 }
 
 // format has the op give a new disk its root directory, and a block disk its image.
-func (ch *Change) format(info *record.Entry) error {
+func (ch *Change) format(info *record.Entry, owner Owner) error {
 	empty := ch.catalog.Store.Trees().Open(tree.Ref{})
 	t := &filesys.Txn{View: filesys.View{Tree: &empty}, Now: ch.catalog.Now()}
-	uid, gid := uint32(os.Geteuid()), uint32(os.Getegid())
-	t.Format(uid, gid)
+	t.Format(owner.UID, owner.GID)
 	if info.GetLinkedTo() != 0 {
 		linkfs.SetSource(t, vfs.Root, &record.Source{Object: &record.Plain{}})
 	}
 	if KindOf(info) == KindBlock {
-		image := vfs.Spec{Mode: syscall.S_IFREG | 0o600, UID: uid, GID: gid}
+		image := vfs.Spec{Mode: syscall.S_IFREG | 0o600, UID: owner.UID, GID: owner.GID}
 		if _, err := t.Make(vfs.Root, vfs.ImageName, image); err != nil {
 			return err
 		}

@@ -72,14 +72,14 @@ func isAnswer(err error) bool {
 	return errors.Is(err, backends.ErrNotFound) || errors.Is(err, backends.ErrCondition)
 }
 
-// do makes one request. Its error matches ErrBucket, and also whatever the provider's error matches.
+// do makes one request. Its error matches ErrUnreadable or ErrBucket, and also whatever the provider's error matches.
 func (b *bucket) do(ctx context.Context, reads bool, request func(context.Context, backends.Origin) error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(b.link.ended, cancel)()
 	c, err := b.connect()
 	if err == nil {
-		err = request(ctx, c)
+		err = request(ctx, c.Origin)
 		c.users.Done()
 		if errors.Is(err, backends.ErrDenied) && time.Since(c.opened) > reconnectInterval {
 			b.disconnect(c)
@@ -91,7 +91,9 @@ func (b *bucket) do(ctx context.Context, reads bool, request func(context.Contex
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = errNoAnswer
 	}
-	if err != nil {
+	if reads && errors.Is(err, backends.ErrObject) {
+		err = errs.New(errs.ErrUnreadable, "%s: %w", b.link.name, err)
+	} else if err != nil {
 		err = errs.New(errs.ErrBucket, "%s: %w", b.link.name, err)
 	}
 
@@ -182,6 +184,47 @@ func (b *bucket) read(ctx context.Context, object *record.Plain, offset int64, p
 	return b.do(ctx, true, func(ctx context.Context, o backends.Origin) error {
 		return o.Read(ctx, entryOf(object), offset, p)
 	})
+}
+
+// fetch reads a whole object, and describes it too. It fails if the provider cannot do that in one request.
+func (b *bucket) fetch(ctx context.Context, object *record.Plain, p []byte) (e backends.Entry, err error) {
+	err = b.query(ctx, func(ctx context.Context, o backends.Origin) (err error) {
+		fetcher, ok := o.(backends.Fetcher)
+		if !ok {
+			return backends.ErrUnsupported
+		}
+		e, err = fetcher.Fetch(ctx, entryOf(object), p)
+		return err
+	})
+	return e, err
+}
+
+// keepsCopies reports whether the bucket is known to keep the objects that writes replace.
+func (b *bucket) keepsCopies(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	var retention backends.Retention
+	_ = b.do(ctx, false, func(ctx context.Context, o backends.Origin) (err error) { // It is asked again later.
+		if versioned, ok := o.(backends.Versioned); ok {
+			retention, err = versioned.Retention(ctx)
+		}
+		return err
+	})
+	return retention.Versions || retention.SoftDelete
+}
+
+// abort drops the parts of an upload. It succeeds if the bucket will never allow that.
+func (b *bucket) abort(ctx context.Context, key, upload string) error {
+	err := b.do(ctx, false, func(ctx context.Context, o backends.Origin) error {
+		if aborter, ok := o.(backends.Aborter); ok {
+			return aborter.Abort(ctx, key, upload)
+		}
+		return nil
+	})
+	if backends.Permanent(err) && !errors.Is(err, backends.ErrExpired) {
+		return nil
+	}
+	return err
 }
 
 func (b *bucket) write(ctx context.Context, w backends.Write) (e backends.Entry, err error) {

@@ -3,6 +3,7 @@ package linked
 import (
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -12,6 +13,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/disk/filesys"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // maxParallel is how many small requests one caller makes at a time.
@@ -29,17 +31,37 @@ func inParallel(n int, do func(i int) error) error {
 // describe gives an inode its attributes, which S3 leaves out of listings. If a program seems to be going through many
 // files, it describes the inode's neighbours too.
 func (ld *Loader) describe(ctx context.Context, ino filesys.Ino) error {
+	if err := ld.describing.lock(ctx, ino); err != nil {
+		return err
+	}
+	object, err := get(ld.tree(), func(v filesys.View) (*record.Plain, error) { return linkfs.ProvisionalObject(v, ino) })
 	inodes := []filesys.Ino{ino}
-	if ld.misses.traits.near(ino) {
-		for other := range around(ino) {
-			inodes = append(inodes, other)
-		}
+	if object != nil && !linkfs.IsFolder(object.GetKey()) {
+		ld.noteWant(wantsAttrs)
+	}
+	if object != nil && ld.misses.traits.near(ino) {
+		inodes = append(inodes, ld.claim(slices.Collect(around(ino)))...)
+	}
+	defer ld.release(inodes)
+	if object == nil {
+		return err
 	}
 	failures, err := ld.describeAll(ctx, inodes)
 	if err != nil {
 		return err
 	}
 	return failures[0]
+}
+
+// claim returns those of the inodes that nobody else is describing. The caller must release them.
+func (ld *Loader) claim(inodes []filesys.Ino) []filesys.Ino {
+	return slices.DeleteFunc(inodes, func(ino filesys.Ino) bool { return !ld.describing.try(ino) })
+}
+
+func (ld *Loader) release(inodes []filesys.Ino) {
+	for _, ino := range inodes {
+		ld.describing.unlock(ino)
+	}
 }
 
 // describeAll describes several inodes at once. It returns each inode's failure, or an error that applies to them all.
@@ -77,14 +99,21 @@ func (ld *Loader) readAttrs(ctx context.Context, o *record.Plain) (f linkfs.Foun
 		o = l.folder(o.GetKey())
 	}
 	f = linkfs.Found{Plain: l.provisional(o).Plain}
-	current, err := l.bucket.describe(ctx, o.GetKey())
+	var current *backends.Entry
+	if !isFolder && ld.walk.wants(l.now()) == wantsBytes {
+		current = l.fetchAndDescribe(o)
+	}
+	if current == nil {
+		current, err = l.bucket.describe(ctx, o.GetKey())
+	}
 	switch {
-	// An object that is encrypted with a key of its own is refused, and keeps the defaults.
-	case err != nil && !errors.Is(err, backends.ErrRefused):
+	case errors.Is(err, errs.ErrUnreadable):
+		f.Unreadable = !isFolder
+	case err != nil:
 		return f, err
 	case current != nil && (isFolder || tagOf(current) == o.GetTag()):
 		f = l.fromMetadata(*current)
-	case err == nil && !isFolder && ld.isLinkedDisk():
+	case !isFolder && ld.isLinkedDisk():
 		ld.Expire()
 	}
 	if !ld.isLinkedDisk() { // The past is read after the bucket, since it is written before the bucket is.
@@ -107,10 +136,14 @@ func (ld *Loader) readAttrs(ctx context.Context, o *record.Plain) (f linkfs.Foun
 
 // withTarget reads a symbolic link's target. An object that cannot be a target shows as a regular file.
 func (l *Link) withTarget(ctx context.Context, f linkfs.Found) (linkfs.Found, error) {
+	if f.Target = f.GetTraits().GetTarget(); f.Target != "" {
+		return f, nil
+	}
 	if 0 < f.GetSize() && f.GetSize() <= filesys.MaxTarget {
 		target := make([]byte, f.GetSize())
 		err := l.ReadAt(ctx, f.Plain, target, 0)
-		if err != nil && !errors.Is(err, ErrGone) {
+		f.Unreadable = errors.Is(err, errs.ErrUnreadable)
+		if err != nil && !errors.Is(err, ErrGone) && !f.Unreadable {
 			return f, err
 		}
 		if err == nil && !strings.Contains(string(target), "\x00") {
@@ -120,4 +153,24 @@ func (l *Link) withTarget(ctx context.Context, f linkfs.Found) (linkfs.Found, er
 	}
 	f.Traits.Mode = syscall.S_IFREG | 0o644
 	return f, nil
+}
+
+// BeforeOpen fails with ErrUnreadable while a file's object is forbidden or archived. It asks the bucket again about an
+// object that was.
+func (ld *Loader) BeforeOpen(ctx context.Context, ino filesys.Ino) error {
+	source, _ := get(ld.tree(), func(view filesys.View) (*record.Source, error) { return linkfs.Source(view, ino) })
+	if !source.GetUnreadable() { // The open itself reports any error.
+		return nil
+	}
+	found, err := ld.readAttrs(ctx, source.GetObject())
+	if err != nil {
+		return err
+	}
+	if found.Unreadable {
+		return errs.New(errs.ErrUnreadable, "the object %.200q is forbidden, or archived and must be restored first",
+			found.GetKey())
+	}
+	return ld.tree().Edit(ctx, Change{Effect: Import}, func(t *filesys.Txn) error {
+		return linkfs.MarkReadable(t, ino, found)
+	})
 }

@@ -109,8 +109,7 @@ func (j *job) importAll(dir filesys.Ino) error {
 	if err != nil || s.Source.GetListed() && j.diskLoader().isFresh(dir) {
 		return err
 	}
-	return j.diskLoader().await(j.ctx, importRequest{need: filesys.NeedListing, dirent: dirent{dir: dir}, pages: 0},
-		requestTimeout)
+	return j.diskLoader().await(j.ctx, wholeListing(dir), requestTimeout)
 }
 
 // putDirectory gives a directory the folder of its present path, with a marker if it needs one.
@@ -200,7 +199,7 @@ func (j *job) putMarker(key string) error {
 		if earlier := cmp.Or(current, former); earlier != nil {
 			w.Properties = *earlier.Properties
 		}
-		w.Properties = withTraits(w.Properties, traits, true)
+		w.Properties = j.withTraits(w.Properties, traits, true)
 		if err := j.beforeMarkerChanges(known, current); err != nil {
 			return err
 		}
@@ -300,6 +299,9 @@ func (j *job) removeMarker(key string) error {
 	}
 	if err == nil && current != nil && current.Size == 0 {
 		err = j.delete(current)
+	}
+	if err == nil {
+		err = j.removeHadoopMarker(key)
 	}
 	if err != nil {
 		return err

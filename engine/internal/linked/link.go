@@ -94,12 +94,13 @@ var DefaultSizes = Sizes{CopyUp: 8 << 20, Release: 64 << 20}
 
 // Shared holds the resources that all of an engine's links share.
 type Shared struct {
-	cache  *cache.Cache
-	hot    *lru.Cache[hotKey, []byte]
-	sizes  Sizes
-	window int64               // the most that one file is read ahead
-	ahead  *semaphore.Weighted // limits the bytes that are being read ahead
-	now    func() time.Time
+	cache   *cache.Cache
+	hot     *lru.Cache[hotKey, []byte]
+	indexed *lru.Cache[string, struct{}] // the chunk prefixes of the objects that isIndexed has found
+	sizes   Sizes
+	window  int64               // the most that one file is read ahead
+	ahead   *semaphore.Weighted // limits the bytes that are being read ahead
+	now     func() time.Time
 
 	mu     sync.Mutex
 	closed bool
@@ -110,7 +111,8 @@ type Shared struct {
 func NewShared(c *cache.Cache, memory, cacheSize int64, sizes Sizes, now func() time.Time) *Shared {
 	return &Shared{
 		cache: c, hot: lru.New[hotKey, []byte](memory/64, nil), sizes: sizes,
-		window: min(memory/16, cacheSize/4), ahead: semaphore.NewWeighted(memory / 12), now: now,
+		indexed: lru.New[string, struct{}](maxIndexed, nil),
+		window:  min(memory/16, cacheSize/4), ahead: semaphore.NewWeighted(memory / 12), now: now,
 	}
 }
 

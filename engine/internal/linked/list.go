@@ -4,7 +4,6 @@ import (
 	"context"
 	"slices"
 	"strings"
-	"sync"
 	"unicode/utf8"
 
 	"github.com/coppicefs/coppice/backends"
@@ -31,12 +30,15 @@ type dirImport struct {
 
 // beginDirImport returns nil if the directory has no folder. Otherwise the caller must stop the result's watch.
 func (ld *Loader) beginDirImport(ctx context.Context, dir filesys.Ino) (*dirImport, error) {
-	source, err := get(ld.tree(), func(view filesys.View) (*record.Source, error) { return linkfs.Source(view, dir) })
-	if source == nil {
+	progress, err := ld.progressOf(dir)
+	if progress.Source == nil {
 		return nil, err
 	}
+	if progress.LastCookie == 0 {
+		ld.noteFirstImport(dir)
+	}
 	return &dirImport{
-		Loader: ld, ctx: ctx, dir: dir, folder: source.GetObject().GetKey(), watch: ld.link.watches.start(),
+		Loader: ld, ctx: ctx, dir: dir, folder: progress.Source.GetObject().GetKey(), watch: ld.link.watches.start(),
 	}, nil
 }
 
@@ -49,13 +51,13 @@ func (ld *Loader) list(ctx context.Context, dir filesys.Ino, limit int) error {
 		return err
 	}
 	defer m.watch.stop()
-	q, reached := backends.Query{Prefix: m.folder, Limit: pageSize}, ""
-	for pages := 1; ; pages++ {
-		m.watch.reset()
-		page, err := ld.link.bucket.browse(ctx, q)
+	reached, pages := "", 0
+	for page, err := range m.pages(limit == 0) {
 		if err != nil {
 			return err
 		}
+		pages++
+		page.Entries = withHadoopFolders(page.Entries)
 		after, last := reached, page.Next == ""
 		if last {
 			reached = m.folder + "\xff"
@@ -73,12 +75,13 @@ func (ld *Loader) list(ctx context.Context, dir filesys.Ino, limit int) error {
 		if err != nil {
 			return err
 		}
-		q.From = page.Next
 		if last || pages == limit {
 			ld.listed(dir, began, pages, last)
-			return nil
+			break
 		}
+		ld.notePage(dir)
 	}
+	return nil
 }
 
 // probe looks one name up in the bucket, and imports what it finds.
@@ -127,14 +130,18 @@ func (l *Link) find(ctx context.Context, path string) (found []backends.Entry, e
 	if i := slices.IndexFunc(page.Entries, func(e backends.Entry) bool { return e.Key == path }); i >= 0 {
 		found = append(found, page.Entries[i])
 	}
-	if hasKey(page.Entries, folder.Key) {
-		return append(found, folder), nil
+	last := page.Entries[len(page.Entries)-1].Key
+	isFolder, complete := hasKey(withHadoopFolders(page.Entries), folder.Key), page.Next == ""
+	if !isFolder && !complete && last < folder.Key {
+		page, err = l.firstPage(ctx, backends.Query{Prefix: folder.Key, Limit: 1})
+		isFolder = len(page.Entries) > 0
 	}
-	if page.Next == "" || page.Entries[len(page.Entries)-1].Key > folder.Key {
-		return found, nil
+	if err == nil && !isFolder && !complete && last < hadoopMarkerOf(folder.Key) {
+		var marker *backends.Entry
+		marker, err = l.hadoopMarker(ctx, folder.Key)
+		isFolder = marker != nil
 	}
-	page, err = l.firstPage(ctx, backends.Query{Prefix: folder.Key, Limit: 1})
-	if len(page.Entries) > 0 {
+	if isFolder {
 		found = append(found, folder)
 	}
 	return found, err
@@ -298,8 +305,13 @@ func (m *dirImport) withoutEmptyFolders(found []linkfs.Found) ([]linkfs.Found, e
 		return nil, err
 	}
 	err := inParallel(len(newFolders), func(i int) error {
-		exists, err := m.link.exists(m.ctx, found[newFolders[i]].GetKey())
-		if !exists {
+		key := found[newFolders[i]].GetKey()
+		exists, err := m.link.exists(m.ctx, key)
+		if exists || err != nil {
+			return err
+		}
+		marker, err := m.link.hadoopMarker(m.ctx, key)
+		if marker == nil {
 			found[newFolders[i]].Plain = nil
 		}
 		return err
@@ -369,56 +381,4 @@ func (m *dirImport) remove(keys []string, certain bool) error {
 		}
 		return err
 	}, false)
-}
-
-// watches let a listing skip the keys that write-back has changed since the listing was requested.
-type watches struct {
-	mu     sync.Mutex
-	active map[*watch]struct{}
-}
-
-type watch struct {
-	of   *watches
-	keys map[string]bool
-}
-
-func (ws *watches) start() *watch {
-	ws.mu.Lock()
-	defer ws.mu.Unlock()
-	if ws.active == nil {
-		ws.active = map[*watch]struct{}{}
-	}
-	w := &watch{ws, map[string]bool{}}
-	ws.active[w] = struct{}{}
-	return w
-}
-
-// touch tells every watch of a change to a key, and to the folders above it, which may have come or gone with it. It is
-// called inside the edit that records the change.
-func (ws *watches) touch(key string) {
-	ws.mu.Lock()
-	defer ws.mu.Unlock()
-	for w := range ws.active {
-		for key := key; key != ""; key = folderOf(key) {
-			w.keys[key] = true
-		}
-	}
-}
-
-func (w *watch) saw(key string) bool {
-	w.of.mu.Lock()
-	defer w.of.mu.Unlock()
-	return w.keys[key]
-}
-
-func (w *watch) reset() {
-	w.of.mu.Lock()
-	defer w.of.mu.Unlock()
-	clear(w.keys)
-}
-
-func (w *watch) stop() {
-	w.of.mu.Lock()
-	defer w.of.mu.Unlock()
-	delete(w.of.active, w)
 }

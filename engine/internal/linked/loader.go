@@ -3,7 +3,6 @@ package linked
 import (
 	"context"
 	"errors"
-	"iter"
 	"sync"
 	"time"
 
@@ -13,12 +12,8 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-const (
-	// maxChecks is how many directories, and how many names, a tree remembers having checked.
-	maxChecks = 8192
-	// burstWindow is how close together misses must come to count as one program's walk through the files.
-	burstWindow = 2 * time.Second
-)
+// maxChecks is how many directories, and how many names, a tree remembers having checked.
+const maxChecks = 8192
 
 // Loader imports into one tree, on demand, what it lacks of the bucket. A checkpoint or a branch keeps what it first
 // finds, with the linked disk's later changes undone. The linked disk asks again once its answers are older than the
@@ -36,6 +31,9 @@ type Loader struct {
 	retried    time.Time // when the Loader last asked a bucket that was failing
 
 	misses struct{ reads, traits, listings accessPattern }
+	walk   walk
+	// describing has the inodes whose metadata is being fetched in case it is wanted.
+	describing locks[filesys.Ino]
 }
 
 // dirent is a name in a directory. With no name, it is the directory itself.
@@ -54,6 +52,8 @@ type dirCheck struct {
 	check
 	pages  int // the pages that the directory's listing takes, as far as is known
 	probes int // the requests for single names since the last listing
+	// firstImport is when a directory that has yet to be listed to its end got its first names.
+	firstImport check
 }
 
 // Loader returns the Loader for a tree whose entry has the given AsOf. The linked disk always gets the same one.
@@ -218,6 +218,9 @@ func (op *Operation) Import(ctx context.Context, need filesys.NotImported) error
 	if op.asked == nil {
 		op.asked = map[dirent]bool{}
 	}
+	if need.Need == filesys.NeedMoreNames {
+		return op.importMoreNames(ctx, need.Ino, filesys.Cookie(need.From))
+	}
 	at := dirent{need.Ino, need.Name}
 	if !op.answered {
 		op.asked[at] = true
@@ -239,10 +242,20 @@ type importRequest struct {
 	pages int // the most pages that a listing may take, or zero for no limit
 }
 
+func wholeListing(dir filesys.Ino) importRequest {
+	return importRequest{need: filesys.NeedListing, dirent: dirent{dir: dir}}
+}
+
+func firstPageOf(dir filesys.Ino) importRequest {
+	return importRequest{need: filesys.NeedListing, dirent: dirent{dir: dir}, pages: 1}
+}
+
 type pendingImport struct {
 	began check
 	done  chan struct{}
-	err   error
+	// advanced is closed after done. A listing also closes it after each page, and replaces it under the Loader's mu.
+	advanced chan struct{}
+	err      error
 }
 
 // start runs a request in the background, unless it is already running. The caller holds mu.
@@ -250,7 +263,9 @@ func (ld *Loader) start(request importRequest) *pendingImport {
 	if pending := ld.pending[request]; pending != nil {
 		return pending
 	}
-	pending := &pendingImport{began: check{ld.link.now(), ld.generation}, done: make(chan struct{})}
+	pending := &pendingImport{
+		began: check{ld.link.now(), ld.generation}, done: make(chan struct{}), advanced: make(chan struct{}),
+	}
 	ld.pending[request] = pending
 	if !ld.link.Go(func() {
 		pending.err = ld.run(request)
@@ -258,9 +273,11 @@ func (ld *Loader) start(request importRequest) *pendingImport {
 		defer ld.mu.Unlock()
 		delete(ld.pending, request)
 		close(pending.done)
+		close(pending.advanced)
 	}) {
 		pending.err = errs.ErrClosed
 		close(pending.done)
+		close(pending.advanced)
 	}
 	return pending
 }
@@ -293,7 +310,7 @@ func (ld *Loader) await(ctx context.Context, request importRequest, timeout time
 
 // listInBackground starts to list a directory's first page. The caller holds mu.
 func (ld *Loader) listInBackground(dir filesys.Ino) {
-	ld.start(importRequest{need: filesys.NeedListing, dirent: dirent{dir: dir}, pages: 1})
+	ld.start(firstPageOf(dir))
 }
 
 // Listing a directory's first page costs no more than a request for one name. If there are more pages, names are asked
@@ -307,7 +324,7 @@ const (
 func (ld *Loader) importDirent(ctx context.Context, at dirent, timeout time.Duration) error {
 	if at.name == "" {
 		ld.misses.traits.walk()
-		return ld.await(ctx, importRequest{need: filesys.NeedListing, dirent: at, pages: 0}, timeout)
+		return ld.await(ctx, wholeListing(at.dir), timeout)
 	}
 	ld.lock()
 	d := ld.dir(at.dir)
@@ -357,59 +374,10 @@ func (ld *Loader) refreshNeighbours(dir filesys.Ino) {
 	defer ld.mu.Unlock()
 	now, dirs := ld.link.now(), ld.dirs.Keys()
 	for i, left := len(dirs)-1, min(most, 4<<min(n, 8))-len(ld.pending); i >= 0 && left > 0; i-- {
-		_, running := ld.pending[importRequest{need: filesys.NeedListing, dirent: dirent{dir: dirs[i]}, pages: 1}]
+		_, running := ld.pending[firstPageOf(dirs[i])]
 		if d, _ := ld.dirs.Peek(dirs[i]); dirs[i] != dir && !running && d.pages == 1 && !ld.fresh(d.check, now, 2) {
 			ld.listInBackground(dirs[i])
 			left--
-		}
-	}
-}
-
-// accessPattern distinguishes a program that goes through many files from one that wants only a few.
-type accessPattern struct {
-	mu      sync.Mutex
-	last    time.Time
-	ino     filesys.Ino
-	n       int
-	walking time.Time
-}
-
-// count notes a miss, and returns how many have come close together.
-func (p *accessPattern) count() int {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if time.Since(p.last) > burstWindow {
-		p.n = 0
-	}
-	p.last, p.n = time.Now(), p.n+1
-	return p.n
-}
-
-// walk notes that a directory has been read.
-func (p *accessPattern) walk() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.walking = time.Now()
-}
-
-// near notes a miss, and reports whether the inode's neighbours are likely to be wanted too.
-func (p *accessPattern) near(ino filesys.Ino) bool {
-	const few = 8
-	n := p.count()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	last := p.ino
-	p.ino = ino
-	return time.Since(p.walking) < burstWindow || n > few && max(ino, last)-min(ino, last) <= 4*neighbourhood
-}
-
-// around yields the inode numbers on both sides of ino, nearest first.
-func around(ino filesys.Ino) iter.Seq[filesys.Ino] {
-	return func(yield func(filesys.Ino) bool) {
-		for i := filesys.Ino(1); i <= neighbourhood; i++ {
-			if ino > i && !yield(ino-i) || !yield(ino+i) {
-				return
-			}
 		}
 	}
 }

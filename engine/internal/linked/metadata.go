@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 
@@ -16,22 +15,14 @@ import (
 	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
-// This file converts between a file's attributes and an object's metadata. The first four names, and their decimal
-// values, are those of s3fs.
+// This file converts between a file's attributes and an object's metadata.
 const (
-	modeName  = "mode"
-	uidName   = "uid"
-	gidName   = "gid"
-	mtimeName = "mtime"
 	stampName = "coppicewrite"
 
 	// maxVersionBytes keeps a record of an object within one item of a tree.
 	maxVersionBytes = 300
 	metadataPrefix  = "x-amz-meta-"
 )
-
-// outdatedNames are other tools' checksums of the content.
-var outdatedNames = []string{"md5chksum", "s3cmd-attrs"}
 
 func entryOf(o *record.Plain) backends.Entry {
 	object := backends.Object{Key: o.GetKey(), Size: o.GetSize(), Version: backends.Version(o.GetTag())}
@@ -81,39 +72,10 @@ func (l *Link) provisional(o *record.Plain) linkfs.Found {
 
 // fromMetadata describes an object from its metadata, and ignores any values that make no sense.
 func (l *Link) fromMetadata(e backends.Entry) linkfs.Found {
-	f, metadata := linkfs.Found{Plain: plainOf(e), Headers: pairsOf(e.Properties)}, e.Properties.Metadata
+	f := linkfs.Found{Plain: plainOf(e), Headers: pairsOf(e.Properties), Unreadable: e.Archived}
 	f.Traits = l.defaultTraits(f.Plain)
-	t := f.Traits
-	if mode, ok := parseMode(metadata[modeName]); ok {
-		if mode&syscall.S_IFMT == syscall.S_IFLNK && t.GetMode()&syscall.S_IFMT == syscall.S_IFREG {
-			t.Mode = mode
-		}
-		t.Mode = t.GetMode()&syscall.S_IFMT | mode&^syscall.S_IFMT
-	}
-	for name, id := range map[string]*uint32{uidName: &t.Uid, gidName: &t.Gid} {
-		if n, err := strconv.ParseUint(metadata[name], 10, 32); err == nil {
-			*id = uint32(n)
-		}
-	}
-	whole, fraction, _ := strings.Cut(metadata[mtimeName], ".")
-	seconds, errSeconds := strconv.ParseInt(whole, 10, 40)
-	nanos, errNanos := strconv.ParseUint((fraction + "000000000")[:9], 10, 32)
-	if errSeconds == nil && errNanos == nil && !linkfs.IsFolder(e.Key) {
-		t.ModifiedSeconds, t.ModifiedNanos = seconds, int64(nanos)
-	}
+	readTraits(e.Properties.Metadata, f.Traits)
 	return f
-}
-
-// parseMode accepts a mode in decimal, or in the octal that rclone writes.
-func parseMode(text string) (uint32, bool) {
-	for _, base := range []int{10, 8} {
-		mode, err := strconv.ParseUint(text, base, 16)
-		if kind := mode & syscall.S_IFMT; err == nil &&
-			(kind == syscall.S_IFREG || kind == syscall.S_IFDIR || kind == syscall.S_IFLNK) {
-			return uint32(mode), true
-		}
-	}
-	return 0, false
 }
 
 func isSymlink(o *record.Plain) bool {
@@ -121,17 +83,14 @@ func isSymlink(o *record.Plain) bool {
 }
 
 // withTraits returns properties that have a file's traits, and nothing that described other content.
-func withTraits(p backends.Properties, t *record.Traits, sameContent bool) backends.Properties {
+func (l *Link) withTraits(p backends.Properties, t *record.Traits, sameContent bool) backends.Properties {
 	metadata := map[string]string{}
 	maps.Copy(metadata, p.Metadata)
-	maps.DeleteFunc(metadata, func(name, _ string) bool {
-		return name == stampName || !sameContent && slices.Contains(outdatedNames, name)
-	})
-	metadata[modeName] = fmt.Sprint(t.GetMode())
-	metadata[uidName], metadata[gidName] = fmt.Sprint(t.GetUid()), fmt.Sprint(t.GetGid())
-	if t.GetMode()&syscall.S_IFMT != syscall.S_IFDIR {
-		metadata[mtimeName] = fmt.Sprintf("%d.%09d", t.GetModifiedSeconds(), t.GetModifiedNanos())
+	delete(metadata, stampName)
+	if !sameContent {
+		dropChecksums(metadata)
 	}
+	writeTraits(metadata, t, l.defaultTraits(&record.Plain{}))
 	p.Metadata = metadata
 	return p
 }

@@ -113,6 +113,7 @@ func (j *job) send(key string, known *record.Known, current *backends.Entry) err
 		return errRestart
 	}
 	w := backends.Write{Key: key, When: conditionFor(current)}
+	w.Begun = func(upload string) error { return j.beginUpload(key, upload) }
 	ours, err := j.chooseBase(&w, frozen, s, known, current)
 	if err != nil {
 		return err
@@ -130,7 +131,14 @@ func (j *job) send(key string, known *record.Known, current *backends.Entry) err
 	}
 	st.extends = current != nil && s.Source != nil &&
 		linkfs.IDOf(s.Source.GetObject()) == linkfs.IDOf(plainOf(*current))
-	w.Properties = withTraits(w.Properties, traits, w.IsCopy())
+	if s.Type() == syscall.S_IFLNK {
+		target, err := io.ReadAll(io.NewSectionReader(w.Body, 0, s.Size))
+		if err != nil {
+			return err
+		}
+		traits.Target = string(target)
+	}
+	w.Properties = j.withTraits(w.Properties, traits, w.IsCopy())
 	w.Metadata[stampName] = st.String()
 
 	known = cmp.Or(known, &record.Known{Object: &record.Plain{Key: key}, Inode: uint64(j.ino), Since: linkfs.Never})

@@ -22,8 +22,9 @@ const (
 	SettleTime = 5 * time.Second
 	// maxWriteBackDelay is how long a file that keeps changing waits before it is written back anyway.
 	maxWriteBackDelay = time.Minute
-	// retryDelay is the pause after a failure.
-	retryDelay = 3 * time.Second
+	// retryDelay is the pause after a failure, and refusalDelay that after one which is lasting for an object.
+	retryDelay   = 3 * time.Second
+	refusalDelay = time.Minute
 	// maxJobs is how many inodes are written back at a time. As many failures in a row end a pass.
 	maxJobs = 32
 	// maxLarge is how many jobs may be sending more than largeBytes at once, so that each request gets enough
@@ -48,12 +49,26 @@ type writer struct {
 	queueEdits atomic.Uint64 // edits that have queued other inodes
 	advances   atomic.Uint64 // jobs that have made progress
 
-	waited    map[filesys.Ino]time.Time // when WriteBack first saw each inode in the queue
+	waited    map[filesys.Ino]wait
 	rechecked time.Time
+	pacer     pacer
+	backlog   atomic.Pointer[backlog]
 
 	mu         sync.Mutex
 	failedJobs map[filesys.Ino]jobFailure
 	failures   int // consecutive failures of the bucket
+}
+
+// wait is how long an inode has been in the queue, as WriteBack has seen it.
+type wait struct {
+	since     time.Time // starts again each time that the inode is overdue
+	unwritten time.Time // starts again at each job, unless the last one failed
+}
+
+// backlog is the queue as a pass of WriteBack found it.
+type backlog struct {
+	pending int64
+	oldest  time.Time
 }
 
 type jobFailure struct {
@@ -64,6 +79,8 @@ type jobFailure struct {
 func (w *writer) init() {
 	w.slots, w.large = semaphore.NewWeighted(maxJobs), semaphore.NewWeighted(maxLarge)
 	w.failedJobs = map[filesys.Ino]jobFailure{}
+	w.pacer.streaks = map[filesys.Ino]streak{}
+	w.backlog.Store(&backlog{})
 	w.needsPrune.Store(true)
 }
 
@@ -142,11 +159,24 @@ func (w *writer) failing() bool {
 	return failing
 }
 
-func (w *writer) backingOff(ino filesys.Ino, now time.Time) bool {
+// lastFailure reports whether an inode's last job failed, and if so whether it is too soon for another.
+func (w *writer) lastFailure(ino filesys.Ino, now time.Time) (failed, tooSoon bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	s, failed := w.failedJobs[ino]
-	return failed && now.Sub(s.at) < retryDelay
+	if errors.Is(s.cause, backends.ErrObject) {
+		return true, now.Sub(s.at) < refusalDelay
+	}
+	return failed, failed && now.Sub(s.at) < retryDelay
+}
+
+// Backlog returns how many inodes were in the queue at the last pass of WriteBack, and how long the oldest has waited.
+func (l *Link) Backlog() (pending int64, delay time.Duration) {
+	b := l.writer.backlog.Load()
+	if b.pending == 0 {
+		return 0, 0
+	}
+	return b.pending, l.now().Sub(b.oldest)
 }
 
 // WriteBack starts the jobs of the inodes that have settled, and reports whether anything is left to do.
@@ -158,30 +188,58 @@ func (l *Link) WriteBack() (pending bool, err error) {
 	}
 	if now := l.now(); now.Sub(w.rechecked).Abs() >= recheckInterval {
 		w.rechecked = now
+		w.pacer.forgetEnded(now)
 		if err := l.recheck(l.ended, disk); err != nil {
 			return true, err
 		}
 	}
-	waited := map[filesys.Ino]time.Time{}
-	defer func() { w.waited = waited }()
+	waited, found, failing := map[filesys.Ino]wait{}, backlog{oldest: l.now()}, false
 	for p, err := range l.queue(disk, disk.LastInode()) {
-		pending = true
-		if err != nil || w.failing() {
+		if err != nil {
 			return true, err
 		}
 		now := l.now()
-		since, age := cmp.Or(w.waited[p.Ino], now), now.Sub(p.Changed)
-		overdue := now.Sub(since) >= maxWriteBackDelay
-		if !overdue && len(waited) < maxWaited {
-			waited[p.Ino] = since
+		waiting := cmp.Or(w.waited[p.Ino], wait{now, now})
+		found.pending++
+		if waiting.unwritten.Before(found.oldest) {
+			found.oldest = waiting.unwritten
 		}
-		if (age >= SettleTime || age < 0 || overdue) && !w.backingOff(p.Ino, now) && w.jobs.try(p.Ino) {
-			j := &job{Link: l, ctx: l.ended, disk: disk, ino: p.Ino, allowNameClash: overdue}
-			l.start(l.ended, j, func(error) { w.jobs.unlock(p.Ino) })
+		failing = failing || w.failing()
+		if !failing {
+			waiting = l.startIfDue(disk, p, waiting, now)
+		}
+		if len(waited) < maxWaited {
+			waited[p.Ino] = waiting
 		}
 	}
+	w.waited = waited
+	w.backlog.Store(&found)
 	uncertain, err := hasUncertainDeletes(disk)
-	return pending || uncertain, err
+	return found.pending > 0 || uncertain, err
+}
+
+// startIfDue starts an inode's job if it has waited long enough, and returns its new wait.
+func (l *Link) startIfDue(disk Disk, p linkfs.Pending, waiting wait, now time.Time) wait {
+	w, unchanged := &l.writer, now.Sub(p.Changed)
+	overdue := now.Sub(waiting.since) >= maxWriteBackDelay
+	failed, tooSoon := w.lastFailure(p.Ino, now)
+	due := unchanged >= SettleTime || unchanged < 0 || overdue
+	if !due || tooSoon || l.heldBack(p.Ino, unchanged, now) {
+		return waiting
+	}
+	if overdue {
+		waiting.since = now
+	}
+	if !w.jobs.try(p.Ino) {
+		return waiting
+	}
+	if !failed {
+		waiting.unwritten = now
+		w.pacer.note(p.Ino, now)
+	}
+	j := &job{Link: l, ctx: l.ended, disk: disk, ino: p.Ino, allowNameClash: overdue}
+	l.start(l.ended, j, func(error) { w.jobs.unlock(p.Ino) })
+	return waiting
 }
 
 // Flush returns once the bucket has every change that the linked disk had at the call. It gives up on a directory
@@ -262,44 +320,4 @@ func (l *Link) flushPass(
 	pass.failure = cmp.Or(pass.failure, stopped)
 	pass.abandoned = stopped != nil || errors.Is(pass.failure, errs.ErrBucket) && !backends.Permanent(pass.failure)
 	return pass
-}
-
-// locks is a set of mutexes, one for each key.
-type locks[K comparable] struct {
-	mu   sync.Mutex
-	held map[K]chan struct{}
-}
-
-// take returns nil if it has taken the lock, and otherwise a channel that is closed when the lock is released.
-func (ls *locks[K]) take(k K) <-chan struct{} {
-	ls.mu.Lock()
-	defer ls.mu.Unlock()
-	if released := ls.held[k]; released != nil {
-		return released
-	}
-	if ls.held == nil {
-		ls.held = map[K]chan struct{}{}
-	}
-	ls.held[k] = make(chan struct{})
-	return nil
-}
-
-func (ls *locks[K]) try(k K) bool { return ls.take(k) == nil }
-
-func (ls *locks[K]) lock(ctx context.Context, k K) error {
-	for released := ls.take(k); released != nil; released = ls.take(k) {
-		select {
-		case <-released:
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
-	}
-	return nil
-}
-
-func (ls *locks[K]) unlock(k K) {
-	ls.mu.Lock()
-	defer ls.mu.Unlock()
-	close(ls.held[k])
-	delete(ls.held, k)
 }

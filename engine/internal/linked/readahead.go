@@ -19,7 +19,13 @@ const (
 	smallObject = 256 << 10
 	// neighbourhood is how many inodes on each side of a file count as its neighbours. A listing numbers them in order.
 	neighbourhood = 32
+	// maxIndexed is how many objects are remembered to have an index at their end.
+	maxIndexed = 4096
 )
+
+func isSmall(o *record.Plain) bool {
+	return 0 < o.GetSize() && o.GetSize() <= smallObject && !linkfs.IsFolder(o.GetKey())
+}
 
 // Stream follows the reads of one open file. The zero Stream is ready to use.
 type Stream struct {
@@ -39,6 +45,10 @@ func (l *Link) readAhead(s *Stream, object *record.Plain, offset, n int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	policy := readahead.Policy{MinBytes: 512 << 10, MinReads: 2, Growth: 16, MaxWindow: l.window}
+	perRequest := int64(fetch.MaxChunks)
+	if l.isIndexed(object, offset+n) {
+		policy.Growth, perRequest = 0.125, 1
+	}
 	sequential := s.detector.Observe(offset, n, policy)
 	if !sequential {
 		return
@@ -47,7 +57,7 @@ func (l *Link) readAhead(s *Stream, object *record.Plain, offset, n int64) {
 	chunks := (object.GetSize() + chunkSize - 1) / chunkSize
 	next, end := from/chunkSize, min(to/chunkSize, chunks)
 	// Only the request at the end of the object may be short.
-	for next+fetch.MaxChunks <= end || next < end && end == chunks {
+	for next+perRequest <= end || next < end && end == chunks {
 		taken, ok := l.prefetch(l.chunked(object), next, min(fetch.MaxChunks, end-next))
 		if !ok {
 			return
@@ -55,6 +65,20 @@ func (l *Link) readAhead(s *Stream, object *record.Plain, offset, n int64) {
 		next += max(taken, 1)
 		s.detector.Requested(from, next*chunkSize)
 	}
+}
+
+// isIndexed notes a read that ends at an offset, and reports whether the object's end was read before its middle. Such
+// an object has an index there, as a Parquet file does, and its readers want only some ranges of it.
+func (l *Link) isIndexed(object *record.Plain, end int64) bool {
+	o, lastChunk := l.chunked(object), (object.GetSize()-1)/chunkSize
+	if _, found := l.indexed.Get(o.prefix); found {
+		return true
+	}
+	if end <= object.GetSize()-chunkSize || l.fetcher.Missing(o, max(0, lastChunk-2), 1) == 0 {
+		return false
+	}
+	l.indexed.Add(o.prefix, struct{}{}, 1)
+	return true
 }
 
 // prefetch starts to fetch up to n chunks that the cache lacks, and returns how many. It reports false if too much is
@@ -88,6 +112,7 @@ func (ld *Loader) ReadRemote(
 			l.cache.Hits.Add(1)
 			return nil
 		}
+		ld.noteWant(wantsBytes)
 		if ld.misses.reads.near(ino) {
 			ld.fetchAround(ino)
 		}
@@ -106,8 +131,7 @@ func (ld *Loader) fetchAround(ino filesys.Ino) {
 			if err != nil {
 				return err
 			}
-			o := source.GetObject()
-			if 0 < o.GetSize() && o.GetSize() <= smallObject && !linkfs.IsFolder(o.GetKey()) {
+			if o := source.GetObject(); isSmall(o) {
 				objects = append(objects, o)
 			}
 		}

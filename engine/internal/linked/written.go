@@ -21,6 +21,9 @@ func (j *job) resolveLostWrite(key string) error {
 // observe returns what the disk knows of a key, and what the bucket has there now. It assumes that an unknown key
 // holds nothing, which the condition of a write then tests. The caller holds the key's lock.
 func (j *job) observe(key string) (known *record.Known, current *backends.Entry, err error) {
+	if err := j.abortUpload(key); err != nil {
+		return nil, nil, err
+	}
 	known, err = j.known(key)
 	if known == nil {
 		return nil, nil, err

@@ -11,6 +11,10 @@ type Freshness interface {
 	// Due reports whether the bucket must be asked about a name, or with no name about a whole directory.
 	// Answered says that the tree has an answer, which may be old.
 	Due(dir vfs.Ino, name string, answered bool) bool
+	// IsRecent reports whether all that a directory has imported so far is recent enough to show.
+	IsRecent(dir vfs.Ino) bool
+	// Reading says that a program has begun to read a directory.
+	Reading(dir vfs.Ino)
 }
 
 // Guard is the filesys.ImportGuard of a tree that shows a linked bucket.

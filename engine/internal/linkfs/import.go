@@ -1,6 +1,7 @@
 package linkfs
 
 import (
+	"cmp"
 	"errors"
 	"strings"
 	"syscall"
@@ -20,7 +21,9 @@ type Found struct {
 	*record.Plain
 	// Provisional is set if the Traits are only the defaults, because the object's metadata has not been read.
 	Provisional bool
-	Headers     []objectfs.Pair
+	// Unreadable is set if the object is forbidden or archived.
+	Unreadable bool
+	Headers    []objectfs.Pair
 	// Target is set for a symbolic link.
 	Target string
 }
@@ -29,7 +32,7 @@ type Found struct {
 type Importer struct {
 	t      *filesys.Txn
 	source *record.Source
-	before vfs.Attr       // the directory's attributes before the import
+	before filesys.Inode  // the directory before the import
 	dir    *filesys.Inode // nil until the directory changes
 }
 
@@ -40,8 +43,8 @@ func NewImporter(t *filesys.Txn, dir vfs.Ino, folder string) (*Importer, error) 
 	if source == nil || source.GetObject().GetKey() != folder {
 		return nil, err
 	}
-	before, err := t.Stat(dir)
-	if err != nil || before.Links == 0 {
+	var before filesys.Inode
+	if err := t.Load(dir, &before); err != nil || before.Links == 0 {
 		return nil, err
 	}
 	known, err := Known(t.View, folder)
@@ -71,7 +74,7 @@ func (im *Importer) Finish(listed bool) {
 		im.dir.Modified, im.dir.Changed = im.before.Modified, im.before.Changed
 	}
 	if listed {
-		im.source.Listed = true
+		im.source.Listed, im.source.ListedThrough = true, uint64(cmp.Or(im.dir, &im.before).LastCookie())
 		putSource(im.t, im.before.Ino, im.source)
 	}
 }
@@ -170,7 +173,7 @@ func (im *Importer) add(f Found, cookie vfs.Cookie) error {
 	n.Written = f.GetModifiedUnixNano()
 	n.Changed, n.Modified = time.Unix(0, n.Written), time.Unix(0, n.Written)
 	setTraits(t, n, f)
-	putSource(t, n.Ino, &record.Source{Object: withoutTraits(f.Plain)})
+	putSource(t, n.Ino, &record.Source{Object: withoutTraits(f.Plain), Unreadable: f.Unreadable})
 	SetKnown(t, &record.Known{Object: withoutTraits(f.Plain), Inode: uint64(n.Ino), Look: HashTraits(TraitsOf(n.Attr))})
 	return nil
 }
@@ -245,6 +248,29 @@ func CompleteAttrs(t *filesys.Txn, ino vfs.Ino, f Found) error {
 	if object == nil {
 		return err
 	}
+	return setAttrs(t, ino, f)
+}
+
+// MarkReadable is for a file whose object can now be read. Unless the file has been changed, it gets the attributes in
+// the object's metadata, which may have been unknown until now.
+func MarkReadable(t *filesys.Txn, ino vfs.Ino, f Found) error {
+	s, err := StateOf(t.View, ino)
+	if err != nil || !s.Source.GetUnreadable() {
+		return err
+	}
+	known, err := Known(t.View, f.GetKey())
+	if err != nil {
+		return err
+	}
+	if s.Matches(known) && s.Links == 1 {
+		return setAttrs(t, ino, f)
+	}
+	s.Source.Unreadable = false
+	putSource(t, ino, s.Source)
+	return nil
+}
+
+func setAttrs(t *filesys.Txn, ino vfs.Ino, f Found) error {
 	n, err := t.EditQuietly(ino)
 	if err != nil {
 		return err
@@ -276,7 +302,7 @@ func completeSource(t *filesys.Txn, n *filesys.Inode, f Found) error {
 	if err != nil {
 		return err
 	}
-	source.Object.VersionId = f.GetVersionId()
+	source.Object.VersionId, source.Unreadable = f.GetVersionId(), f.Unreadable
 	putSource(t, n.Ino, source)
 	return nil
 }

@@ -60,6 +60,8 @@ func tagOf(fs *fstest.FS, name string) string {
 type askOnce struct{}
 
 func (askOnce) Due(_ vfs.Ino, _ string, answered bool) bool { return !answered }
+func (askOnce) IsRecent(vfs.Ino) bool                       { return true }
+func (askOnce) Reading(vfs.Ino)                             {}
 
 func guarded(fs *fstest.FS) filesys.View {
 	v := fs.View()

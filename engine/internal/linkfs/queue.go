@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/record"
@@ -113,6 +114,8 @@ func (s InodeState) Owns(known *record.Known) bool {
 
 // Matches reports whether the inode owns a known key, and that key's object is up to date with it.
 func (s InodeState) Matches(known *record.Known) bool {
+	// A symbolic link never changes, and its target may be in its object's metadata.
+	sameSize := s.Size == known.GetObject().GetSize() || s.Type() == syscall.S_IFLNK
 	return s.Owns(known) && known.GetLook() == HashTraits(TraitsOf(s.Attr)) &&
-		(s.IsDir() || s.Extends(known.GetChanges()) && s.Size == known.GetObject().GetSize())
+		(s.IsDir() || s.Extends(known.GetChanges()) && sameSize)
 }

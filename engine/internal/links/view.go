@@ -47,6 +47,10 @@ type Info struct {
 	Options
 	// Private is set for a branch, which never writes the bucket and does not follow it.
 	Private bool
+	// WasEmpty is set if the bucket had nothing under the URL when it was linked.
+	WasEmpty bool
+	// UID and GID own the objects whose metadata names no owner.
+	UID, GID uint32
 
 	// Only Access.Disk sets the rest. Pending counts the files and directories that wait for write-back.
 	Pending   int64
@@ -66,7 +70,7 @@ func Describe(v *volume.Volume, caller *auth.Caller) *Info {
 	s := view.link.settings()
 	info := &Info{
 		Options: Options{URL: s.GetUrl(), Refresh: time.Duration(s.GetRefreshNanos()), ReadOnly: s.GetReadOnly()},
-		Private: !v.IsLinkedDisk(),
+		Private: !v.IsLinkedDisk(), WasEmpty: s.GetWasEmpty(), UID: s.GetUid(), GID: s.GetGid(),
 	}
 	if !caller.Admin() && strings.Contains(info.URL, "endpoint=") {
 		info.URL = Name(info.URL)

@@ -112,6 +112,7 @@ func (t *Txn) putLatest(h history, c content, lock ObjectLock) (Object, error) {
 		return Object{}, err
 	}
 	o := Object{Key: h.key, Version: ver.id(), Latest: true, Size: c.Size, Modified: t.fs.Now}
+	o.stored = t.fs.Now.UnixNano()
 	o.setLabel(c.label, t.disk)
 	o.Lock = lock
 	return o, nil

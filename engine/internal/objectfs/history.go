@@ -183,6 +183,9 @@ func (v View) describe(h history, ver version) (o Object, err error) {
 	o = Object{Key: h.key, Version: ver.id(), Latest: ver == h.latest}
 	if ver.ino == 0 {
 		o.DeleteMarker, o.Modified = true, time.Unix(0, ver.deletedAt)
+		if byMount := uint64(ver.deletedAt)+1 == ver.sequence; !byMount {
+			o.stored = ver.deletedAt
+		}
 		return o, nil
 	}
 	l := h.file
@@ -193,6 +196,10 @@ func (v View) describe(h history, ver version) (o Object, err error) {
 		}
 	}
 	o.ino, o.Size, o.Modified = l.Ino, l.Size, l.Modified
+	o.stored = l.Written
+	if o.Latest { // A rename into a prefix counts as an arrival there.
+		o.stored = max(l.Written, h.file.Changed.UnixNano())
+	}
 	o.setLabel(l.label, v.disk)
 	return o, nil
 }

@@ -63,6 +63,16 @@ type Object struct {
 
 	ino        vfs.Ino
 	hasHeaders bool
+	stored     int64 // see Stored
+}
+
+// Stored returns when a version last arrived or changed on the disk, whatever time it was given. The time is zero for
+// the delete marker of a file that a mount removed, since nothing records when it did.
+func Stored(o Object) time.Time {
+	if o.stored == 0 {
+		return time.Time{}
+	}
+	return time.Unix(0, o.stored)
 }
 
 // Inode returns the inode that holds an object's bytes. It is not a method, since Object is part of the public API.

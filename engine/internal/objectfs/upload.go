@@ -100,7 +100,7 @@ func (v View) Upload(objectKey, id string) (Object, error) {
 	if err != nil {
 		return Object{}, err
 	}
-	o := Object{Key: objectKey, Modified: l.Modified, ino: l.Ino}
+	o := Object{Key: objectKey, Modified: l.Modified, ino: l.Ino, stored: l.Written}
 	o.setLabel(l.label, v.disk)
 	o.Upload = id
 	return o, nil

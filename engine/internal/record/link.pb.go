@@ -116,8 +116,10 @@ type Traits struct {
 	Gid             uint32                 `protobuf:"varint,3,opt,name=gid,proto3" json:"gid,omitempty"`
 	ModifiedSeconds int64                  `protobuf:"varint,4,opt,name=modified_seconds,json=modifiedSeconds,proto3" json:"modified_seconds,omitempty"`
 	ModifiedNanos   int64                  `protobuf:"varint,5,opt,name=modified_nanos,json=modifiedNanos,proto3" json:"modified_nanos,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// A symbolic link's target, if the metadata holds that and the object's bytes need not.
+	Target        string `protobuf:"bytes,6,opt,name=target,proto3" json:"target,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Traits) Reset() {
@@ -185,6 +187,13 @@ func (x *Traits) GetModifiedNanos() int64 {
 	return 0
 }
 
+func (x *Traits) GetTarget() string {
+	if x != nil {
+		return x.Target
+	}
+	return ""
+}
+
 // Source is the object that a file's remote extents are in, or the folder that a directory's names come from.
 type Source struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -195,7 +204,11 @@ type Source struct {
 	// The directory has been given every name of the folder.
 	Listed bool `protobuf:"varint,4,opt,name=listed,proto3" json:"listed,omitempty"`
 	// The directory has a new folder, and its entries have yet to be queued.
-	Moving        bool `protobuf:"varint,5,opt,name=moving,proto3" json:"moving,omitempty"`
+	Moving bool `protobuf:"varint,5,opt,name=moving,proto3" json:"moving,omitempty"`
+	// The object was forbidden or archived when it was last described, so its file's traits may be only the defaults.
+	Unreadable bool `protobuf:"varint,6,opt,name=unreadable,proto3" json:"unreadable,omitempty"`
+	// The directory's last cookie when it had been given every name, or zero if that is not known.
+	ListedThrough uint64 `protobuf:"varint,7,opt,name=listed_through,json=listedThrough,proto3" json:"listed_through,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -265,6 +278,20 @@ func (x *Source) GetMoving() bool {
 	return false
 }
 
+func (x *Source) GetUnreadable() bool {
+	if x != nil {
+		return x.Unreadable
+	}
+	return false
+}
+
+func (x *Source) GetListedThrough() uint64 {
+	if x != nil {
+		return x.ListedThrough
+	}
+	return 0
+}
+
 // Known is what a tree last saw at a key, or put there.
 type Known struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -279,7 +306,9 @@ type Known struct {
 	// Set while a change to the key may have happened. An object that it wrote has this in its metadata.
 	Nonce string `protobuf:"bytes,7,opt,name=nonce,proto3" json:"nonce,omitempty"`
 	// The disk first made the object, so its headers are only a guess.
-	Ours          bool `protobuf:"varint,8,opt,name=ours,proto3" json:"ours,omitempty"`
+	Ours bool `protobuf:"varint,8,opt,name=ours,proto3" json:"ours,omitempty"`
+	// With a nonce, the id of an upload in parts that may not have ended.
+	Upload        string `protobuf:"bytes,9,opt,name=upload,proto3" json:"upload,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -368,6 +397,13 @@ func (x *Known) GetOurs() bool {
 		return x.Ours
 	}
 	return false
+}
+
+func (x *Known) GetUpload() string {
+	if x != nil {
+		return x.Upload
+	}
+	return ""
 }
 
 // Before is what a key held before the linked disk changed it.
@@ -611,19 +647,24 @@ const file_engine_internal_record_link_proto_rawDesc = "" +
 	"version_id\x18\x03 \x01(\tR\tversionId\x12\x12\n" +
 	"\x04size\x18\x04 \x01(\x03R\x04size\x12,\n" +
 	"\x12modified_unix_nano\x18\x05 \x01(\x03R\x10modifiedUnixNano\x12.\n" +
-	"\x06traits\x18\x06 \x01(\v2\x16.coppice.record.TraitsR\x06traits\"\x92\x01\n" +
+	"\x06traits\x18\x06 \x01(\v2\x16.coppice.record.TraitsR\x06traits\"\xaa\x01\n" +
 	"\x06Traits\x12\x12\n" +
 	"\x04mode\x18\x01 \x01(\rR\x04mode\x12\x10\n" +
 	"\x03uid\x18\x02 \x01(\rR\x03uid\x12\x10\n" +
 	"\x03gid\x18\x03 \x01(\rR\x03gid\x12)\n" +
 	"\x10modified_seconds\x18\x04 \x01(\x03R\x0fmodifiedSeconds\x12%\n" +
-	"\x0emodified_nanos\x18\x05 \x01(\x03R\rmodifiedNanos\"\x9b\x01\n" +
+	"\x0emodified_nanos\x18\x05 \x01(\x03R\rmodifiedNanos\x12\x16\n" +
+	"\x06target\x18\x06 \x01(\tR\x06target\"\xe2\x01\n" +
 	"\x06Source\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\x06object\x18\x02 \x01(\v2\x15.coppice.record.PlainR\x06object\x12\x18\n" +
 	"\achanges\x18\x03 \x01(\x04R\achanges\x12\x16\n" +
 	"\x06listed\x18\x04 \x01(\bR\x06listed\x12\x16\n" +
-	"\x06moving\x18\x05 \x01(\bR\x06moving\"\xd4\x01\n" +
+	"\x06moving\x18\x05 \x01(\bR\x06moving\x12\x1e\n" +
+	"\n" +
+	"unreadable\x18\x06 \x01(\bR\n" +
+	"unreadable\x12%\n" +
+	"\x0elisted_through\x18\a \x01(\x04R\rlistedThrough\"\xec\x01\n" +
 	"\x05Known\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\x06object\x18\x02 \x01(\v2\x15.coppice.record.PlainR\x06object\x12\x14\n" +
@@ -632,7 +673,8 @@ const file_engine_internal_record_link_proto_rawDesc = "" +
 	"\x04look\x18\x05 \x01(\x06R\x04look\x12\x14\n" +
 	"\x05since\x18\x06 \x01(\x04R\x05since\x12\x14\n" +
 	"\x05nonce\x18\a \x01(\tR\x05nonce\x12\x12\n" +
-	"\x04ours\x18\b \x01(\bR\x04ours\"Q\n" +
+	"\x04ours\x18\b \x01(\bR\x04ours\x12\x16\n" +
+	"\x06upload\x18\t \x01(\tR\x06upload\"Q\n" +
 	"\x06Before\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\x06object\x18\x02 \x01(\v2\x15.coppice.record.PlainR\x06object\"\xd7\x01\n" +

@@ -1330,8 +1330,11 @@ type Entry struct {
 	TokensEndedThrough uint64 `protobuf:"varint,30,opt,name=tokens_ended_through,json=tokensEndedThrough,proto3" json:"tokens_ended_through,omitempty"`
 	// For a checkpoint that is older than a try, the id of the try whose command marked it good.
 	MarkedGoodByTry uint64 `protobuf:"varint,31,opt,name=marked_good_by_try,json=markedGoodByTry,proto3" json:"marked_good_by_try,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// For a files disk. Its checkpoints and branches do not inherit these. Format 2.
+	Cors          []*CorsRule      `protobuf:"bytes,32,rep,name=cors,proto3" json:"cors,omitempty"`
+	Lifecycle     []*LifecycleRule `protobuf:"bytes,33,rep,name=lifecycle,proto3" json:"lifecycle,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Entry) Reset() {
@@ -1581,6 +1584,20 @@ func (x *Entry) GetMarkedGoodByTry() uint64 {
 	return 0
 }
 
+func (x *Entry) GetCors() []*CorsRule {
+	if x != nil {
+		return x.Cors
+	}
+	return nil
+}
+
+func (x *Entry) GetLifecycle() []*LifecycleRule {
+	if x != nil {
+		return x.Lifecycle
+	}
+	return nil
+}
+
 // Schedule asks for periodic checkpoints.
 type Schedule struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
@@ -1714,8 +1731,10 @@ type Link struct {
 	// It uses the server's own credentials, and not its tenant's.
 	ServerCredentials bool `protobuf:"varint,4,opt,name=server_credentials,json=serverCredentials,proto3" json:"server_credentials,omitempty"`
 	// The owner of objects whose metadata names none.
-	Uid           uint32 `protobuf:"varint,5,opt,name=uid,proto3" json:"uid,omitempty"`
-	Gid           uint32 `protobuf:"varint,6,opt,name=gid,proto3" json:"gid,omitempty"`
+	Uid uint32 `protobuf:"varint,5,opt,name=uid,proto3" json:"uid,omitempty"`
+	Gid uint32 `protobuf:"varint,6,opt,name=gid,proto3" json:"gid,omitempty"`
+	// The bucket had nothing under the URL when it was linked.
+	WasEmpty      bool `protobuf:"varint,7,opt,name=was_empty,json=wasEmpty,proto3" json:"was_empty,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1792,6 +1811,241 @@ func (x *Link) GetGid() uint32 {
 	return 0
 }
 
+func (x *Link) GetWasEmpty() bool {
+	if x != nil {
+		return x.WasEmpty
+	}
+	return false
+}
+
+// CorsRule says what browsers may do with a disk's objects. An origin or a header may have one "*".
+type CorsRule struct {
+	state          protoimpl.MessageState `protogen:"open.v1"`
+	Id             string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Origins        []string               `protobuf:"bytes,2,rep,name=origins,proto3" json:"origins,omitempty"`
+	Methods        []string               `protobuf:"bytes,3,rep,name=methods,proto3" json:"methods,omitempty"`
+	Headers        []string               `protobuf:"bytes,4,rep,name=headers,proto3" json:"headers,omitempty"`
+	ExposedHeaders []string               `protobuf:"bytes,5,rep,name=exposed_headers,json=exposedHeaders,proto3" json:"exposed_headers,omitempty"`
+	MaxAgeSeconds  int32                  `protobuf:"varint,6,opt,name=max_age_seconds,json=maxAgeSeconds,proto3" json:"max_age_seconds,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *CorsRule) Reset() {
+	*x = CorsRule{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CorsRule) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CorsRule) ProtoMessage() {}
+
+func (x *CorsRule) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CorsRule.ProtoReflect.Descriptor instead.
+func (*CorsRule) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *CorsRule) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *CorsRule) GetOrigins() []string {
+	if x != nil {
+		return x.Origins
+	}
+	return nil
+}
+
+func (x *CorsRule) GetMethods() []string {
+	if x != nil {
+		return x.Methods
+	}
+	return nil
+}
+
+func (x *CorsRule) GetHeaders() []string {
+	if x != nil {
+		return x.Headers
+	}
+	return nil
+}
+
+func (x *CorsRule) GetExposedHeaders() []string {
+	if x != nil {
+		return x.ExposedHeaders
+	}
+	return nil
+}
+
+func (x *CorsRule) GetMaxAgeSeconds() int32 {
+	if x != nil {
+		return x.MaxAgeSeconds
+	}
+	return 0
+}
+
+// LifecycleRule says when a disk's objects expire. A number that is zero is not set.
+type LifecycleRule struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Id       string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Disabled bool                   `protobuf:"varint,2,opt,name=disabled,proto3" json:"disabled,omitempty"`
+	Prefix   string                 `protobuf:"bytes,3,opt,name=prefix,proto3" json:"prefix,omitempty"`
+	// The rule gave its prefix in S3's older form, outside a filter.
+	BarePrefix bool           `protobuf:"varint,4,opt,name=bare_prefix,json=barePrefix,proto3" json:"bare_prefix,omitempty"`
+	Tags       []*Entry_Label `protobuf:"bytes,5,rep,name=tags,proto3" json:"tags,omitempty"`
+	// The sizes that it covers are at least the first, and less than the second.
+	MinSize        int64 `protobuf:"varint,6,opt,name=min_size,json=minSize,proto3" json:"min_size,omitempty"`
+	SmallerThan    int64 `protobuf:"varint,7,opt,name=smaller_than,json=smallerThan,proto3" json:"smaller_than,omitempty"`
+	Days           int32 `protobuf:"varint,8,opt,name=days,proto3" json:"days,omitempty"`
+	DateUnix       int64 `protobuf:"varint,9,opt,name=date_unix,json=dateUnix,proto3" json:"date_unix,omitempty"`
+	RemovesMarkers bool  `protobuf:"varint,10,opt,name=removes_markers,json=removesMarkers,proto3" json:"removes_markers,omitempty"`
+	NoncurrentDays int32 `protobuf:"varint,11,opt,name=noncurrent_days,json=noncurrentDays,proto3" json:"noncurrent_days,omitempty"`
+	KeepNoncurrent int32 `protobuf:"varint,12,opt,name=keep_noncurrent,json=keepNoncurrent,proto3" json:"keep_noncurrent,omitempty"`
+	UploadDays     int32 `protobuf:"varint,13,opt,name=upload_days,json=uploadDays,proto3" json:"upload_days,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *LifecycleRule) Reset() {
+	*x = LifecycleRule{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LifecycleRule) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LifecycleRule) ProtoMessage() {}
+
+func (x *LifecycleRule) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LifecycleRule.ProtoReflect.Descriptor instead.
+func (*LifecycleRule) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *LifecycleRule) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *LifecycleRule) GetDisabled() bool {
+	if x != nil {
+		return x.Disabled
+	}
+	return false
+}
+
+func (x *LifecycleRule) GetPrefix() string {
+	if x != nil {
+		return x.Prefix
+	}
+	return ""
+}
+
+func (x *LifecycleRule) GetBarePrefix() bool {
+	if x != nil {
+		return x.BarePrefix
+	}
+	return false
+}
+
+func (x *LifecycleRule) GetTags() []*Entry_Label {
+	if x != nil {
+		return x.Tags
+	}
+	return nil
+}
+
+func (x *LifecycleRule) GetMinSize() int64 {
+	if x != nil {
+		return x.MinSize
+	}
+	return 0
+}
+
+func (x *LifecycleRule) GetSmallerThan() int64 {
+	if x != nil {
+		return x.SmallerThan
+	}
+	return 0
+}
+
+func (x *LifecycleRule) GetDays() int32 {
+	if x != nil {
+		return x.Days
+	}
+	return 0
+}
+
+func (x *LifecycleRule) GetDateUnix() int64 {
+	if x != nil {
+		return x.DateUnix
+	}
+	return 0
+}
+
+func (x *LifecycleRule) GetRemovesMarkers() bool {
+	if x != nil {
+		return x.RemovesMarkers
+	}
+	return false
+}
+
+func (x *LifecycleRule) GetNoncurrentDays() int32 {
+	if x != nil {
+		return x.NoncurrentDays
+	}
+	return 0
+}
+
+func (x *LifecycleRule) GetKeepNoncurrent() int32 {
+	if x != nil {
+		return x.KeepNoncurrent
+	}
+	return 0
+}
+
+func (x *LifecycleRule) GetUploadDays() int32 {
+	if x != nil {
+		return x.UploadDays
+	}
+	return 0
+}
+
 // ObjectLock holds a disk's default retention, if it has one.
 type ObjectLock struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1804,7 +2058,7 @@ type ObjectLock struct {
 
 func (x *ObjectLock) Reset() {
 	*x = ObjectLock{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[16]
+	mi := &file_engine_internal_record_record_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1816,7 +2070,7 @@ func (x *ObjectLock) String() string {
 func (*ObjectLock) ProtoMessage() {}
 
 func (x *ObjectLock) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[16]
+	mi := &file_engine_internal_record_record_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1829,7 +2083,7 @@ func (x *ObjectLock) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ObjectLock.ProtoReflect.Descriptor instead.
 func (*ObjectLock) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{16}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ObjectLock) GetMode() Retention {
@@ -1875,7 +2129,7 @@ type Settings struct {
 
 func (x *Settings) Reset() {
 	*x = Settings{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[17]
+	mi := &file_engine_internal_record_record_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1887,7 +2141,7 @@ func (x *Settings) String() string {
 func (*Settings) ProtoMessage() {}
 
 func (x *Settings) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[17]
+	mi := &file_engine_internal_record_record_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1900,7 +2154,7 @@ func (x *Settings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Settings.ProtoReflect.Descriptor instead.
 func (*Settings) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{17}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Settings) GetMaxDisks() int64 {
@@ -1965,7 +2219,7 @@ type Bucket struct {
 
 func (x *Bucket) Reset() {
 	*x = Bucket{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[18]
+	mi := &file_engine_internal_record_record_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1977,7 +2231,7 @@ func (x *Bucket) String() string {
 func (*Bucket) ProtoMessage() {}
 
 func (x *Bucket) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[18]
+	mi := &file_engine_internal_record_record_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1990,7 +2244,7 @@ func (x *Bucket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Bucket.ProtoReflect.Descriptor instead.
 func (*Bucket) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{18}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Bucket) GetUrl() string {
@@ -2042,7 +2296,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[19]
+	mi := &file_engine_internal_record_record_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2054,7 +2308,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[19]
+	mi := &file_engine_internal_record_record_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2067,7 +2321,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{19}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Token) GetHash() []byte {
@@ -2136,7 +2390,7 @@ type Totals struct {
 
 func (x *Totals) Reset() {
 	*x = Totals{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[20]
+	mi := &file_engine_internal_record_record_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2148,7 +2402,7 @@ func (x *Totals) String() string {
 func (*Totals) ProtoMessage() {}
 
 func (x *Totals) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[20]
+	mi := &file_engine_internal_record_record_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2161,7 +2415,7 @@ func (x *Totals) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Totals.ProtoReflect.Descriptor instead.
 func (*Totals) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{20}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Totals) GetNextInode() uint64 {
@@ -2213,7 +2467,7 @@ type Range struct {
 
 func (x *Range) Reset() {
 	*x = Range{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[21]
+	mi := &file_engine_internal_record_record_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2225,7 +2479,7 @@ func (x *Range) String() string {
 func (*Range) ProtoMessage() {}
 
 func (x *Range) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[21]
+	mi := &file_engine_internal_record_record_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2238,7 +2492,7 @@ func (x *Range) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Range.ProtoReflect.Descriptor instead.
 func (*Range) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{21}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Range) GetEpoch() uint64 {
@@ -2280,7 +2534,7 @@ type Addr struct {
 
 func (x *Addr) Reset() {
 	*x = Addr{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[22]
+	mi := &file_engine_internal_record_record_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2292,7 +2546,7 @@ func (x *Addr) String() string {
 func (*Addr) ProtoMessage() {}
 
 func (x *Addr) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[22]
+	mi := &file_engine_internal_record_record_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2305,7 +2559,7 @@ func (x *Addr) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Addr.ProtoReflect.Descriptor instead.
 func (*Addr) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{22}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Addr) GetEpoch() uint64 {
@@ -2334,7 +2588,7 @@ type Position struct {
 
 func (x *Position) Reset() {
 	*x = Position{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[23]
+	mi := &file_engine_internal_record_record_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2346,7 +2600,7 @@ func (x *Position) String() string {
 func (*Position) ProtoMessage() {}
 
 func (x *Position) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[23]
+	mi := &file_engine_internal_record_record_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2359,7 +2613,7 @@ func (x *Position) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Position.ProtoReflect.Descriptor instead.
 func (*Position) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{23}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Position) GetEpoch() uint64 {
@@ -2406,7 +2660,7 @@ type State struct {
 
 func (x *State) Reset() {
 	*x = State{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[24]
+	mi := &file_engine_internal_record_record_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2418,7 +2672,7 @@ func (x *State) String() string {
 func (*State) ProtoMessage() {}
 
 func (x *State) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[24]
+	mi := &file_engine_internal_record_record_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2431,7 +2685,7 @@ func (x *State) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use State.ProtoReflect.Descriptor instead.
 func (*State) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{24}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *State) GetVersion() uint32 {
@@ -2525,7 +2779,7 @@ type Commit struct {
 
 func (x *Commit) Reset() {
 	*x = Commit{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[25]
+	mi := &file_engine_internal_record_record_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2537,7 +2791,7 @@ func (x *Commit) String() string {
 func (*Commit) ProtoMessage() {}
 
 func (x *Commit) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[25]
+	mi := &file_engine_internal_record_record_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2550,7 +2804,7 @@ func (x *Commit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Commit.ProtoReflect.Descriptor instead.
 func (*Commit) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{25}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Commit) GetVersion() uint32 {
@@ -2633,7 +2887,7 @@ type Applied struct {
 
 func (x *Applied) Reset() {
 	*x = Applied{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[26]
+	mi := &file_engine_internal_record_record_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2645,7 +2899,7 @@ func (x *Applied) String() string {
 func (*Applied) ProtoMessage() {}
 
 func (x *Applied) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[26]
+	mi := &file_engine_internal_record_record_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2658,7 +2912,7 @@ func (x *Applied) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Applied.ProtoReflect.Descriptor instead.
 func (*Applied) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{26}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Applied) GetVersion() uint32 {
@@ -2713,7 +2967,7 @@ type Entry_Label struct {
 
 func (x *Entry_Label) Reset() {
 	*x = Entry_Label{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[27]
+	mi := &file_engine_internal_record_record_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2725,7 +2979,7 @@ func (x *Entry_Label) String() string {
 func (*Entry_Label) ProtoMessage() {}
 
 func (x *Entry_Label) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[27]
+	mi := &file_engine_internal_record_record_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2835,7 +3089,8 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x03key\x18\x02 \x01(\fR\x03key\x12\x1b\n" +
 	"\tunix_nano\x18\x03 \x01(\x03R\bunixNano\x12\x14\n" +
 	"\x05first\x18\x04 \x01(\x04R\x05first\x12\x12\n" +
-	"\x04last\x18\x05 \x01(\x04R\x04last\"\x9c\t\n" +
+	"\x04last\x18\x05 \x01(\x04R\x04last\"\x87\n" +
+	"\n" +
 	"\x05Entry\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -2872,7 +3127,9 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"imageFiles\x12*\n" +
 	"\x11deleted_unix_nano\x18\x1d \x01(\x03R\x0fdeletedUnixNano\x120\n" +
 	"\x14tokens_ended_through\x18\x1e \x01(\x04R\x12tokensEndedThrough\x12+\n" +
-	"\x12marked_good_by_try\x18\x1f \x01(\x04R\x0fmarkedGoodByTry\x1a/\n" +
+	"\x12marked_good_by_try\x18\x1f \x01(\x04R\x0fmarkedGoodByTry\x12,\n" +
+	"\x04cors\x18  \x03(\v2\x18.coppice.record.CorsRuleR\x04cors\x12;\n" +
+	"\tlifecycle\x18! \x03(\v2\x1d.coppice.record.LifecycleRuleR\tlifecycle\x1a/\n" +
 	"\x05Label\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value\"e\n" +
@@ -2886,14 +3143,39 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\n" +
 	"checkpoint\x18\x02 \x01(\x04R\n" +
 	"checkpoint\x12\x16\n" +
-	"\x06merged\x18\x03 \x01(\bR\x06merged\"\xad\x01\n" +
+	"\x06merged\x18\x03 \x01(\bR\x06merged\"\xca\x01\n" +
 	"\x04Link\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x12#\n" +
 	"\rrefresh_nanos\x18\x02 \x01(\x03R\frefreshNanos\x12\x1b\n" +
 	"\tread_only\x18\x03 \x01(\bR\breadOnly\x12-\n" +
 	"\x12server_credentials\x18\x04 \x01(\bR\x11serverCredentials\x12\x10\n" +
 	"\x03uid\x18\x05 \x01(\rR\x03uid\x12\x10\n" +
-	"\x03gid\x18\x06 \x01(\rR\x03gid\"e\n" +
+	"\x03gid\x18\x06 \x01(\rR\x03gid\x12\x1b\n" +
+	"\twas_empty\x18\a \x01(\bR\bwasEmpty\"\xb9\x01\n" +
+	"\bCorsRule\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
+	"\aorigins\x18\x02 \x03(\tR\aorigins\x12\x18\n" +
+	"\amethods\x18\x03 \x03(\tR\amethods\x12\x18\n" +
+	"\aheaders\x18\x04 \x03(\tR\aheaders\x12'\n" +
+	"\x0fexposed_headers\x18\x05 \x03(\tR\x0eexposedHeaders\x12&\n" +
+	"\x0fmax_age_seconds\x18\x06 \x01(\x05R\rmaxAgeSeconds\"\xb0\x03\n" +
+	"\rLifecycleRule\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1a\n" +
+	"\bdisabled\x18\x02 \x01(\bR\bdisabled\x12\x16\n" +
+	"\x06prefix\x18\x03 \x01(\tR\x06prefix\x12\x1f\n" +
+	"\vbare_prefix\x18\x04 \x01(\bR\n" +
+	"barePrefix\x12/\n" +
+	"\x04tags\x18\x05 \x03(\v2\x1b.coppice.record.Entry.LabelR\x04tags\x12\x19\n" +
+	"\bmin_size\x18\x06 \x01(\x03R\aminSize\x12!\n" +
+	"\fsmaller_than\x18\a \x01(\x03R\vsmallerThan\x12\x12\n" +
+	"\x04days\x18\b \x01(\x05R\x04days\x12\x1b\n" +
+	"\tdate_unix\x18\t \x01(\x03R\bdateUnix\x12'\n" +
+	"\x0fremoves_markers\x18\n" +
+	" \x01(\bR\x0eremovesMarkers\x12'\n" +
+	"\x0fnoncurrent_days\x18\v \x01(\x05R\x0enoncurrentDays\x12'\n" +
+	"\x0fkeep_noncurrent\x18\f \x01(\x05R\x0ekeepNoncurrent\x12\x1f\n" +
+	"\vupload_days\x18\r \x01(\x05R\n" +
+	"uploadDays\"e\n" +
 	"\n" +
 	"ObjectLock\x12-\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x19.coppice.record.RetentionR\x04mode\x12\x12\n" +
@@ -3012,44 +3294,46 @@ func file_engine_internal_record_record_proto_rawDescGZIP() []byte {
 }
 
 var file_engine_internal_record_record_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
+var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
 var file_engine_internal_record_record_proto_goTypes = []any{
-	(Standing)(0),        // 0: coppice.record.Standing
-	(Kind)(0),            // 1: coppice.record.Kind
-	(Versioning)(0),      // 2: coppice.record.Versioning
-	(Retention)(0),       // 3: coppice.record.Retention
-	(Lane)(0),            // 4: coppice.record.Lane
-	(*Op)(nil),           // 5: coppice.record.Op
-	(*Put)(nil),          // 6: coppice.record.Put
-	(*Edit)(nil),         // 7: coppice.record.Edit
-	(*Step)(nil),         // 8: coppice.record.Step
-	(*Lease)(nil),        // 9: coppice.record.Lease
-	(*Terms)(nil),        // 10: coppice.record.Terms
-	(*HeldLock)(nil),     // 11: coppice.record.HeldLock
-	(*LeaseChange)(nil),  // 12: coppice.record.LeaseChange
-	(*FileLocks)(nil),    // 13: coppice.record.FileLocks
-	(*Rollback)(nil),     // 14: coppice.record.Rollback
-	(*Leases)(nil),       // 15: coppice.record.Leases
-	(*Receipt)(nil),      // 16: coppice.record.Receipt
-	(*Entry)(nil),        // 17: coppice.record.Entry
-	(*Schedule)(nil),     // 18: coppice.record.Schedule
-	(*Ancestor)(nil),     // 19: coppice.record.Ancestor
-	(*Link)(nil),         // 20: coppice.record.Link
-	(*ObjectLock)(nil),   // 21: coppice.record.ObjectLock
-	(*Settings)(nil),     // 22: coppice.record.Settings
-	(*Bucket)(nil),       // 23: coppice.record.Bucket
-	(*Token)(nil),        // 24: coppice.record.Token
-	(*Totals)(nil),       // 25: coppice.record.Totals
-	(*Range)(nil),        // 26: coppice.record.Range
-	(*Addr)(nil),         // 27: coppice.record.Addr
-	(*Position)(nil),     // 28: coppice.record.Position
-	(*State)(nil),        // 29: coppice.record.State
-	(*Commit)(nil),       // 30: coppice.record.Commit
-	(*Applied)(nil),      // 31: coppice.record.Applied
-	(*Entry_Label)(nil),  // 32: coppice.record.Entry.Label
-	(*ResumeChange)(nil), // 33: coppice.record.ResumeChange
-	(*Absence)(nil),      // 34: coppice.record.Absence
-	(*Resume)(nil),       // 35: coppice.record.Resume
+	(Standing)(0),         // 0: coppice.record.Standing
+	(Kind)(0),             // 1: coppice.record.Kind
+	(Versioning)(0),       // 2: coppice.record.Versioning
+	(Retention)(0),        // 3: coppice.record.Retention
+	(Lane)(0),             // 4: coppice.record.Lane
+	(*Op)(nil),            // 5: coppice.record.Op
+	(*Put)(nil),           // 6: coppice.record.Put
+	(*Edit)(nil),          // 7: coppice.record.Edit
+	(*Step)(nil),          // 8: coppice.record.Step
+	(*Lease)(nil),         // 9: coppice.record.Lease
+	(*Terms)(nil),         // 10: coppice.record.Terms
+	(*HeldLock)(nil),      // 11: coppice.record.HeldLock
+	(*LeaseChange)(nil),   // 12: coppice.record.LeaseChange
+	(*FileLocks)(nil),     // 13: coppice.record.FileLocks
+	(*Rollback)(nil),      // 14: coppice.record.Rollback
+	(*Leases)(nil),        // 15: coppice.record.Leases
+	(*Receipt)(nil),       // 16: coppice.record.Receipt
+	(*Entry)(nil),         // 17: coppice.record.Entry
+	(*Schedule)(nil),      // 18: coppice.record.Schedule
+	(*Ancestor)(nil),      // 19: coppice.record.Ancestor
+	(*Link)(nil),          // 20: coppice.record.Link
+	(*CorsRule)(nil),      // 21: coppice.record.CorsRule
+	(*LifecycleRule)(nil), // 22: coppice.record.LifecycleRule
+	(*ObjectLock)(nil),    // 23: coppice.record.ObjectLock
+	(*Settings)(nil),      // 24: coppice.record.Settings
+	(*Bucket)(nil),        // 25: coppice.record.Bucket
+	(*Token)(nil),         // 26: coppice.record.Token
+	(*Totals)(nil),        // 27: coppice.record.Totals
+	(*Range)(nil),         // 28: coppice.record.Range
+	(*Addr)(nil),          // 29: coppice.record.Addr
+	(*Position)(nil),      // 30: coppice.record.Position
+	(*State)(nil),         // 31: coppice.record.State
+	(*Commit)(nil),        // 32: coppice.record.Commit
+	(*Applied)(nil),       // 33: coppice.record.Applied
+	(*Entry_Label)(nil),   // 34: coppice.record.Entry.Label
+	(*ResumeChange)(nil),  // 35: coppice.record.ResumeChange
+	(*Absence)(nil),       // 36: coppice.record.Absence
+	(*Resume)(nil),        // 37: coppice.record.Resume
 }
 var file_engine_internal_record_record_proto_depIdxs = []int32{
 	6,  // 0: coppice.record.Op.puts:type_name -> coppice.record.Put
@@ -3057,15 +3341,15 @@ var file_engine_internal_record_record_proto_depIdxs = []int32{
 	12, // 2: coppice.record.Op.leases:type_name -> coppice.record.LeaseChange
 	14, // 3: coppice.record.Op.rollback:type_name -> coppice.record.Rollback
 	16, // 4: coppice.record.Op.receipt:type_name -> coppice.record.Receipt
-	33, // 5: coppice.record.Op.resume:type_name -> coppice.record.ResumeChange
+	35, // 5: coppice.record.Op.resume:type_name -> coppice.record.ResumeChange
 	17, // 6: coppice.record.Put.entry:type_name -> coppice.record.Entry
-	25, // 7: coppice.record.Edit.totals:type_name -> coppice.record.Totals
+	27, // 7: coppice.record.Edit.totals:type_name -> coppice.record.Totals
 	8,  // 8: coppice.record.Edit.step:type_name -> coppice.record.Step
 	10, // 9: coppice.record.Lease.terms:type_name -> coppice.record.Terms
 	8,  // 10: coppice.record.Lease.recent:type_name -> coppice.record.Step
 	11, // 11: coppice.record.Lease.locks:type_name -> coppice.record.HeldLock
 	0,  // 12: coppice.record.Terms.standing:type_name -> coppice.record.Standing
-	34, // 13: coppice.record.Terms.absence:type_name -> coppice.record.Absence
+	36, // 13: coppice.record.Terms.absence:type_name -> coppice.record.Absence
 	9,  // 14: coppice.record.LeaseChange.puts:type_name -> coppice.record.Lease
 	8,  // 15: coppice.record.LeaseChange.step:type_name -> coppice.record.Step
 	13, // 16: coppice.record.LeaseChange.locks:type_name -> coppice.record.FileLocks
@@ -3073,34 +3357,37 @@ var file_engine_internal_record_record_proto_depIdxs = []int32{
 	9,  // 18: coppice.record.Leases.leases:type_name -> coppice.record.Lease
 	14, // 19: coppice.record.Leases.rollbacks:type_name -> coppice.record.Rollback
 	1,  // 20: coppice.record.Entry.kind:type_name -> coppice.record.Kind
-	22, // 21: coppice.record.Entry.settings:type_name -> coppice.record.Settings
-	24, // 22: coppice.record.Entry.token:type_name -> coppice.record.Token
+	24, // 21: coppice.record.Entry.settings:type_name -> coppice.record.Settings
+	26, // 22: coppice.record.Entry.token:type_name -> coppice.record.Token
 	2,  // 23: coppice.record.Entry.versioning:type_name -> coppice.record.Versioning
-	21, // 24: coppice.record.Entry.object_lock:type_name -> coppice.record.ObjectLock
+	23, // 24: coppice.record.Entry.object_lock:type_name -> coppice.record.ObjectLock
 	20, // 25: coppice.record.Entry.link:type_name -> coppice.record.Link
-	32, // 26: coppice.record.Entry.labels:type_name -> coppice.record.Entry.Label
+	34, // 26: coppice.record.Entry.labels:type_name -> coppice.record.Entry.Label
 	18, // 27: coppice.record.Entry.schedule:type_name -> coppice.record.Schedule
 	19, // 28: coppice.record.Entry.ancestors:type_name -> coppice.record.Ancestor
-	3,  // 29: coppice.record.ObjectLock.mode:type_name -> coppice.record.Retention
-	23, // 30: coppice.record.Settings.bucket:type_name -> coppice.record.Bucket
-	17, // 31: coppice.record.State.entry:type_name -> coppice.record.Entry
-	25, // 32: coppice.record.State.totals:type_name -> coppice.record.Totals
-	26, // 33: coppice.record.State.root:type_name -> coppice.record.Range
-	15, // 34: coppice.record.State.leases:type_name -> coppice.record.Leases
-	16, // 35: coppice.record.State.receipts:type_name -> coppice.record.Receipt
-	35, // 36: coppice.record.State.resume:type_name -> coppice.record.Resume
-	28, // 37: coppice.record.Commit.base:type_name -> coppice.record.Position
-	28, // 38: coppice.record.Commit.position:type_name -> coppice.record.Position
-	29, // 39: coppice.record.Commit.states:type_name -> coppice.record.State
-	29, // 40: coppice.record.Commit.unchanged:type_name -> coppice.record.State
-	28, // 41: coppice.record.Applied.position:type_name -> coppice.record.Position
-	28, // 42: coppice.record.Applied.end:type_name -> coppice.record.Position
-	27, // 43: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
-	44, // [44:44] is the sub-list for method output_type
-	44, // [44:44] is the sub-list for method input_type
-	44, // [44:44] is the sub-list for extension type_name
-	44, // [44:44] is the sub-list for extension extendee
-	0,  // [0:44] is the sub-list for field type_name
+	21, // 29: coppice.record.Entry.cors:type_name -> coppice.record.CorsRule
+	22, // 30: coppice.record.Entry.lifecycle:type_name -> coppice.record.LifecycleRule
+	34, // 31: coppice.record.LifecycleRule.tags:type_name -> coppice.record.Entry.Label
+	3,  // 32: coppice.record.ObjectLock.mode:type_name -> coppice.record.Retention
+	25, // 33: coppice.record.Settings.bucket:type_name -> coppice.record.Bucket
+	17, // 34: coppice.record.State.entry:type_name -> coppice.record.Entry
+	27, // 35: coppice.record.State.totals:type_name -> coppice.record.Totals
+	28, // 36: coppice.record.State.root:type_name -> coppice.record.Range
+	15, // 37: coppice.record.State.leases:type_name -> coppice.record.Leases
+	16, // 38: coppice.record.State.receipts:type_name -> coppice.record.Receipt
+	37, // 39: coppice.record.State.resume:type_name -> coppice.record.Resume
+	30, // 40: coppice.record.Commit.base:type_name -> coppice.record.Position
+	30, // 41: coppice.record.Commit.position:type_name -> coppice.record.Position
+	31, // 42: coppice.record.Commit.states:type_name -> coppice.record.State
+	31, // 43: coppice.record.Commit.unchanged:type_name -> coppice.record.State
+	30, // 44: coppice.record.Applied.position:type_name -> coppice.record.Position
+	30, // 45: coppice.record.Applied.end:type_name -> coppice.record.Position
+	29, // 46: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
+	47, // [47:47] is the sub-list for method output_type
+	47, // [47:47] is the sub-list for method input_type
+	47, // [47:47] is the sub-list for extension type_name
+	47, // [47:47] is the sub-list for extension extendee
+	0,  // [0:47] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_record_proto_init() }
@@ -3115,7 +3402,7 @@ func file_engine_internal_record_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_record_proto_rawDesc), len(file_engine_internal_record_record_proto_rawDesc)),
 			NumEnums:      5,
-			NumMessages:   28,
+			NumMessages:   30,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -48,6 +48,11 @@ func (s *Session) Open(ino vfs.Ino, writable bool) (f *File, err error) {
 		return s.openVirtual(ino, writable)
 	}
 	v := s.volume
+	if link := v.Link(); link != nil {
+		if err := link.BeforeOpen(s.ended, ino); err != nil {
+			return nil, err
+		}
+	}
 	err = s.retryMissing(s.ended, false, func(wait bool, guard filesys.ImportGuard) error {
 		v.Lock()
 		defer v.Unlock()

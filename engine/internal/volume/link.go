@@ -15,9 +15,10 @@ import (
 
 // This file is what differs for a volume that shows a linked bucket. Package links has the other half.
 
-// Link is one volume's view of its linked bucket. linked.Loader documents the first three methods.
+// Link is one volume's view of its linked bucket. linked.Loader documents the first four methods.
 type Link interface {
 	Run(ctx context.Context, replay bool, operate func(filesys.ImportGuard) error) error
+	BeforeOpen(ctx context.Context, ino vfs.Ino) error
 	BeforeWrite(ctx context.Context, ino vfs.Ino) error
 	ReadRemote(
 		ctx context.Context, stream *linked.Stream, ino vfs.Ino, object *record.Plain, p []byte, offset int64,

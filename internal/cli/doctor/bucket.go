@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"strings"
 	"time"
 
 	"github.com/coppicefs/coppice/backends"
@@ -39,9 +40,17 @@ func (s Server) checkBucket(ctx context.Context, known engine.Outlook) Finding {
 		}
 	case s.Status.GetFault() != "":
 		return Finding{State: Warning, Detail: "the server uses " + own + ", and has a fault", Fix: tryIt}
+	case s.Status.GetWarning() != "":
+		return retentionFinding(own, s.Status.GetWarning())
 	default:
 		return passed("the server uses %s; pass --bucket to try one from here", own)
 	}
+}
+
+// retentionFinding splits a backends.Retention's warning into its cost and its cure.
+func retentionFinding(bucket, warning string) Finding {
+	cost, cure, _ := strings.Cut(warning, "; ")
+	return Finding{State: Warning, Detail: bucket + " works, but " + cost, Fix: cure}
 }
 
 var bucketFixes = []struct {
@@ -81,9 +90,12 @@ func (s Server) tryBucket(ctx context.Context) Finding {
 		return findingFromError(Failed, "a server would refuse it", err)
 	}
 	began := time.Now()
-	outlook, err := s.preflight(ctx)
+	outlook, warning, err := s.preflight(ctx)
 	if err != nil {
 		return bucketFailure(err)
+	}
+	if warning != "" {
+		return retentionFinding(bucketspec.Name(s.BucketURL), warning)
 	}
 	holds := "nothing"
 	if outlook.IsOurs {
@@ -95,16 +107,22 @@ func (s Server) tryBucket(ctx context.Context) Finding {
 		bucketspec.Name(s.BucketURL), time.Since(began).Round(time.Millisecond), holds)
 }
 
-func (s Server) preflight(ctx context.Context) (_ engine.Outlook, err error) {
+// preflight also returns the warning about what the bucket keeps of deleted data.
+func (s Server) preflight(ctx context.Context) (outlook engine.Outlook, warning string, err error) {
 	bucket, err := bucketurl.Open(ctx, s.BucketURL, backends.Policy{Attempts: 2, Timeout: 5 * time.Second})
 	if err != nil {
-		return engine.Outlook{}, err
+		return outlook, "", err
 	}
 	defer func() { err = errors.Join(err, bucket.Close()) }()
 	if err := backends.Probe(ctx, bucket); err != nil {
-		return engine.Outlook{}, err
+		return outlook, "", err
 	}
-	return engine.Preflight(ctx, s.DataDir, engine.Options{
+	warning, err = backends.RetentionWarning(ctx, bucket)
+	if err != nil {
+		return outlook, "", err
+	}
+	outlook, err = engine.Preflight(ctx, s.DataDir, engine.Options{
 		Bucket: bucket, BucketName: bucketspec.Name(s.BucketURL), Key: s.Key, OldKey: s.OldKey,
 	})
+	return outlook, warning, err
 }

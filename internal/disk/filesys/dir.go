@@ -11,7 +11,8 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-const reservedCookies = 2
+// ReservedCookies is the highest of the cookies that stand for the start of a listing.
+const ReservedCookies = 2
 
 // An entry is stored twice, by name and by cookie. Each value ends with what its key lacks:
 //
@@ -61,7 +62,7 @@ func (n *Inode) countEntry(e DirEntry, by int32, now time.Time) {
 }
 
 func (n *Inode) nextCookie() Cookie {
-	n.lastCookie = max(n.lastCookie, reservedCookies) + 1
+	n.lastCookie = max(n.lastCookie, ReservedCookies) + 1
 	return n.lastCookie
 }
 
@@ -124,7 +125,7 @@ func (v View) requireDir(ino Ino) error {
 // first, so a listing ends even if its reader adds a file for each one that it sees.
 func (v View) ReadDir(dir Ino, after Cookie, limit int) (entries []DirEntry, err error) {
 	from := fskey.New(dir, fskey.Listing)
-	if after > reservedCookies {
+	if after > ReservedCookies {
 		from = listingKey(dir, after-1)
 	} else if err := v.RequireListing(dir); err != nil {
 		return nil, err

@@ -2,6 +2,7 @@ package filesys
 
 import (
 	"encoding/binary"
+	"slices"
 	"syscall"
 
 	"github.com/coppicefs/coppice/internal/disk/fskey"
@@ -19,6 +20,9 @@ type ImportGuard interface {
 	RequireName(v View, dir Ino, name string, found bool) error
 	// RequireListing guards whatever depends on all of a directory's names.
 	RequireListing(v View, dir Ino) error
+	// ReadDir is like View.ReadDir, but may return a directory's first entries before the tree has its last. The
+	// entries then have cookies that only this method takes.
+	ReadDir(v View, dir Ino, after Cookie, limit int) ([]DirEntry, error)
 }
 
 // Need is what an operation lacks.
@@ -26,10 +30,11 @@ type Need int
 
 // These are the values of Need. Each comment names the fields of NotImported that say what is needed.
 const (
-	NeedName    Need = iota // the Name in the directory Ino
-	NeedListing             // all the names in the directory Ino
-	NeedAttrs               // the real attributes of Ino, which has provisional ones
-	NeedBytes               // the bytes of Ino between From and To
+	NeedName      Need = iota // the Name in the directory Ino
+	NeedListing               // all the names in the directory Ino
+	NeedAttrs                 // the real attributes of Ino, which has provisional ones
+	NeedBytes                 // the bytes of Ino between From and To
+	NeedMoreNames             // entries of the directory Ino after the cookie From, or to know that there are none
 )
 
 // NotImported is the error of an operation that should be run again once the tree has what it needs.
@@ -55,6 +60,24 @@ func (v View) RequireListing(dir Ino) error {
 		return nil
 	}
 	return v.Guard.RequireListing(v, dir)
+}
+
+// LastCookie returns the cookie of the newest entry that a directory has had, or zero.
+func (n *Inode) LastCookie() Cookie { return n.lastCookie }
+
+// ReadDirOldestFirst returns up to limit entries whose cookies are greater than after, and at most through. It sees
+// only the names that have been imported.
+func (v View) ReadDirOldestFirst(dir Ino, after, through Cookie, limit int) (entries []DirEntry, err error) {
+	for after < through && len(entries) < limit && err == nil {
+		last, start := min(through, after+Cookie(limit-len(entries))), len(entries)
+		err = v.scanEntries(listingKey(dir, last), listingKey(dir, after), func(e DirEntry) bool {
+			entries = append(entries, e)
+			return true
+		})
+		slices.Reverse(entries[start:])
+		after = last
+	}
+	return entries, err
 }
 
 // A checkpoint that imports an inode must not take a number that its disk may use, since the disk can be rolled back

@@ -18,8 +18,12 @@ func (t *Txn) Create(dir Ino, name string, spec Spec) (Attr, error) {
 
 // ReadDirPage is ReadDir, with the directory's parent on the first page. It leaves the attributes to the caller.
 func (v View) ReadDirPage(dir Ino, after Cookie, limit int) (page vfs.DirPage, err error) {
-	page.Entries, err = v.ReadDir(dir, after, limit)
-	if err == nil && after <= reservedCookies {
+	if v.Guard != nil {
+		page.Entries, err = v.Guard.ReadDir(v, dir, after, limit)
+	} else {
+		page.Entries, err = v.ReadDir(dir, after, limit)
+	}
+	if err == nil && after <= ReservedCookies {
 		page.Parent, err = v.Parent(dir)
 	}
 	return page, err

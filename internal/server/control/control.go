@@ -60,6 +60,7 @@ var codes = []struct {
 	{engine.ErrBadToken, connect.CodeUnauthenticated},
 	{engine.ErrDenied, connect.CodePermissionDenied},
 	{engine.ErrRetained, connect.CodePermissionDenied},
+	{engine.ErrUnreadable, connect.CodePermissionDenied},
 	{engine.ErrDamaged, connect.CodeDataLoss},
 	{engine.ErrNoSpace, connect.CodeResourceExhausted},
 	{engine.ErrQuota, connect.CodeResourceExhausted},

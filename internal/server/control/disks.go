@@ -22,6 +22,9 @@ func createOptions(r *coppicev1.CreateDiskRequest) engine.CreateOptions {
 	opts := engine.CreateOptions{
 		Kind: engine.Kind(r.GetKind()), Size: r.GetSize(), Labels: r.GetLabels(), TTL: r.GetTtl().AsDuration(),
 	}
+	if owner := r.GetOwner(); owner != nil {
+		opts.Owner = &engine.Owner{UID: owner.GetUid(), GID: owner.GetGid()}
+	}
 	if link := r.GetLink(); link != nil {
 		opts.Link = &engine.LinkOptions{
 			URL: link.GetUrl(), Refresh: link.GetRefresh().AsDuration(), ReadOnly: link.GetReadOnly(),

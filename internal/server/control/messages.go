@@ -50,6 +50,8 @@ func linkMessage(l *engine.Link) *coppicev1.Link {
 		Refresh:  durationpb.New(l.Refresh),
 		ReadOnly: l.ReadOnly,
 		Private:  l.Private,
+		WasEmpty: l.WasEmpty,
+		Owner:    &coppicev1.Owner{Uid: l.UID, Gid: l.GID},
 		Pending:  l.Pending,
 		Fault:    faultText(l.Fault),
 		Conflicts: messages(l.Conflicts, func(c engine.Conflict) *coppicev1.Conflict {
@@ -131,6 +133,7 @@ func statusMessage(s engine.Status) *coppicev1.GetStatusResponse {
 		Used:          s.Used,
 		Fault:         faultText(s.Fault),
 		HostOnly:      s.HostOnly,
+		Warning:       s.Warning,
 	}
 }
 

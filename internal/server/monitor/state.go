@@ -50,6 +50,9 @@ func (out sink) store(s engine.Status) {
 		float64(s.JournalLimit))
 	out.gauge("flushed_timestamp_seconds", "A time before which the bucket has every write, or 0.",
 		float64(max(0, s.Flushed.Unix())))
+	out.gauge("write_back_pending", "Changed files and directories that linked disks have yet to write back.",
+		float64(s.PendingWriteBack))
+	out.gauge("write_back_delay_seconds", "How long the oldest of those has waited.", s.WriteBackDelay.Seconds())
 	out.gauge("logical_bytes", "What disks hold, with shared data counted for each.", float64(s.LogicalBytes))
 	out.gauge("live_bytes", "What disks and checkpoints need, with shared data counted once.", float64(s.LiveBytes))
 	out.gauge("stored_bytes", "What the bucket holds.", float64(s.StoredBytes))

@@ -50,6 +50,9 @@ func (n *node) openOrigin(b engine.LinkedBucket) (backends.Origin, error) {
 	if err != nil {
 		return nil, err
 	}
+	if b.Anonymous {
+		credentials = backends.Credentials{}
+	}
 	origin, err := n.config.OpenBucket(context.Background(), b.URL, credentials,
 		n.metrics.Observing("linked", linkPolicy))
 	if err != nil {

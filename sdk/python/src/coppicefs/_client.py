@@ -23,15 +23,21 @@ class Client:
         *,
         block: int | None = None,
         link: str | None = None,
+        owner: tuple[int, int] | None = None,
         labels: Mapping[str, str] | None = None,
         ttl: Seconds | None = None,
     ) -> Disk:
-        """Makes a files disk, a block disk of a given size in bytes, or a linked disk for a bucket's URL."""
+        """Makes a files disk, a block disk of a given size in bytes, or a linked disk for a bucket's URL.
+
+        `owner` is the uid and gid of its root directory, and of linked objects that name no owner.
+        """
         request = {"name": name, **marks(labels, ttl)}
         if block is not None:
             request |= {"kind": "block", "size": block}
         if link is not None:
             request["link"] = {"url": link}
+        if owner is not None:
+            request["owner"] = {"uid": owner[0], "gid": owner[1]}
         self._transport.call("DiskService/CreateDisk", request)
         return Disk(self._transport, name)
 
