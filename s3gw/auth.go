@@ -25,6 +25,8 @@ func (anonymous) signedWith(string) bool { return false }
 func (r *request) credentials() (_ credentials, err error) {
 	header := r.Header.Get("Authorization")
 	switch {
+	case r.form != nil:
+		return r.form.credentials()
 	case header != "" && (r.query.Has("X-Amz-Signature") || r.query.Has("Signature")):
 		return nil, failf(gofakes3.ErrInvalidArgument,
 			"a request must be signed either in its headers or in its URL, not both")
@@ -85,7 +87,9 @@ func (r *request) moveQueryToHeaders() {
 			if !strings.HasPrefix(header, "X-Amz-") {
 				continue
 			}
-			r.Header[header] = values
+			if !isChecksumOfNothing(header, values[0]) {
+				r.Header[header] = values
+			}
 		}
 		delete(r.query, name)
 	}

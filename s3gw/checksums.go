@@ -14,6 +14,7 @@ import (
 	"hash"
 	"hash/crc32"
 	"io"
+	"slices"
 	"strings"
 
 	"github.com/minio/crc64nvme"
@@ -171,4 +172,12 @@ func (a *algorithm) extend(crc uint64, n int64) uint64 {
 		}
 	}
 	return crc
+}
+
+// isChecksumOfNothing reports whether a header has the checksum of an empty body. The JavaScript SDK puts that in every
+// URL that it presigns for a PUT, and Amazon ignores it there (localstack/localstack#12169).
+func isChecksumOfNothing(header, value string) bool {
+	return slices.ContainsFunc(algorithms, func(a *algorithm) bool {
+		return strings.EqualFold(header, checksumHeader(a.name)) && value == encodeSum(a.new().Sum(nil))
+	})
 }

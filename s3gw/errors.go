@@ -35,6 +35,16 @@ const (
 	codeTimeout          code = "RequestTimeout"
 	codeNoLockSettings   code = "ObjectLockConfigurationNotFoundError"
 	codeNoLock           code = "NoSuchObjectLockConfiguration"
+	codeNoCORS           code = "NoSuchCORSConfiguration"
+	codeNoLifecycle      code = "NoSuchLifecycleConfiguration"
+	codeNoEncryption     code = "ServerSideEncryptionConfigurationNotFoundError"
+	codeNoPolicy         code = "NoSuchBucketPolicy"
+	codeNoTags           code = "NoSuchTagSet"
+	codeNoWebsite        code = "NoSuchWebsiteConfiguration"
+	codeNoReplication    code = "ReplicationConfigurationNotFoundError"
+	codeOriginRefused    code = "AccessForbidden"
+	codeBadPolicy        code = "InvalidPolicyDocument"
+	codeBadForm          code = "MalformedPOSTRequest"
 	codeQuota            code = "QuotaExceeded"
 	codeNoSpace          code = "InsufficientStorage"
 	codeSlowDown         code = "SlowDown"
@@ -45,11 +55,14 @@ const (
 var statuses = map[int][]code{
 	http.StatusBadRequest: {
 		codeBadAuthorization, codeBadPresigning, codeBadPayloadHash, codeBadTrailer, codeBadRetention,
-		codeInvalidRequest,
+		codeInvalidRequest, codeBadPolicy, codeBadForm,
 		codeHeadersTooLarge, codeMessageTooLarge, codeTooLarge, codeTooSmall, codeTimeout,
 	},
-	http.StatusForbidden:           {codeAccessDenied, codeBadSignature, codeBadKey, codeQuota},
-	http.StatusNotFound:            {codeNoLockSettings, codeNoLock},
+	http.StatusForbidden: {codeAccessDenied, codeBadSignature, codeBadKey, codeQuota, codeOriginRefused},
+	http.StatusNotFound: {
+		codeNoLockSettings, codeNoLock, codeNoCORS, codeNoLifecycle, codeNoEncryption, codeNoPolicy, codeNoTags,
+		codeNoWebsite, codeNoReplication,
+	},
 	http.StatusConflict:            {codeBadState, codeAlreadyOwned, codePathConflict},
 	http.StatusServiceUnavailable:  {codeSlowDown, codeUnavailable},
 	http.StatusInsufficientStorage: {codeNoSpace},
@@ -95,6 +108,7 @@ var codes = []struct {
 	{kind: engine.ErrReadOnly, code: codeAccessDenied},
 	{kind: engine.ErrRetained, code: codeAccessDenied},
 	{kind: engine.ErrProtected, code: codeAccessDenied},
+	{engine.ErrUnreadable, codeAccessDenied, "the object is forbidden or archived in the disk's linked bucket"},
 	{kind: engine.ErrQuota, code: codeQuota},
 	{engine.ErrNoSpace, codeNoSpace, "the disk, or the server, is full"},
 	{engine.ErrFenced, codeUnavailable, "another server has taken the disk over"},

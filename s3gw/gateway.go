@@ -7,6 +7,7 @@
 package s3gw
 
 import (
+	"cmp"
 	"crypto/rand"
 	"encoding/xml"
 	"io"
@@ -79,6 +80,8 @@ type request struct {
 	caller      *engine.Access
 	objects     *engine.Objects // the objects of the request's bucket
 	route       *route
+	preflighted []string // the headers that a browser must have asked about
+	form        *form    // set for a browser's POST of a form
 
 	release       func()                    // returns the memory that the request has reserved
 	closeDeadline atomic.Pointer[time.Time] // set once its token has ended
@@ -103,6 +106,13 @@ func (r *request) serve() (err error) {
 	if err := r.parse(); err != nil {
 		return err
 	}
+	if r.Method == http.MethodOptions {
+		return r.preflight()
+	}
+	r.allowAnyOrigin()
+	if err := r.readForm(); err != nil {
+		return err
+	}
 	if err := r.authenticate(); err != nil {
 		return err
 	} else if r.route, err = r.findRoute(); err != nil {
@@ -113,6 +123,12 @@ func (r *request) serve() (err error) {
 		if r.objects, err = r.open(r.bucket); err != nil {
 			return err
 		}
+		if err := r.applyCORS(); err != nil {
+			return err
+		}
+	}
+	if err := cmp.Or(r.checkExpectedOwner(), r.checkEncryption()); err != nil {
+		return err
 	}
 	return r.route.handle(r)
 }

@@ -109,6 +109,7 @@ func (r *request) setDetails(d engine.Description) {
 	for _, name := range storedHeaders {
 		r.setHeader(name, r.query.Get("response-"+strings.ToLower(name)))
 	}
+	r.setExpiry(d.Object, d.Tags)
 	if len(d.Tags) > 0 {
 		r.setHeader("x-amz-tagging-count", strconv.Itoa(len(d.Tags)))
 	}

@@ -22,7 +22,7 @@ func TestWhatIsNotImplementedChangesNothing(t *testing.T) {
 	s := newSite(t)
 	for _, method := range []string{"PUT", "DELETE", "POST"} {
 		for _, query := range []string{
-			"acl", "cors", "policy", "lifecycle", "website", "restore", "renameObject", "anything=new", "tagging&acl",
+			"logging", "policy", "replication", "website", "restore", "renameObject", "anything=new", "tagging&acl",
 		} {
 			for _, path := range []string{"/b", "/b/k", "/new"} {
 				require.Equal(t, "NotImplemented", s.ask(method+" "+path+"?"+query, "<X/>").outcome, "%s %s?%s",

@@ -18,27 +18,40 @@ func (r *request) putObject() error {
 		return err
 	}
 	b, err := r.openContent()
-	// Refuse early, before the client sends a large body in vain.
-	if err == nil && (b.size < 0 || b.size > smallBuffer) {
-		err = r.objects.CheckPut(o)
-	}
 	if err != nil {
 		return err
+	}
+	if _, err := r.store(o, b, 0); err != nil {
+		return err
+	}
+	return r.reply(http.StatusOK)
+}
+
+// store makes a body of at least minSize bytes an object, and sets the headers that describe the result.
+func (r *request) store(o engine.NewObject, b *body, minSize int64) (stored engine.Object, err error) {
+	if b.size < 0 || b.size > smallBuffer { // Refuse early, before the client sends a large body in vain.
+		if err := r.objects.CheckPut(o); err != nil {
+			return stored, err
+		}
 	}
 	content, sums, err := r.stage(b)
 	if err != nil {
-		return err
+		return stored, err
 	}
 	defer content.Close()
+	if content.Size() < minSize {
+		return stored, failf(codeTooSmall, "the file must have at least %d bytes", minSize)
+	}
 	o.Sums = sums
-	stored, err := r.objects.Put(o, content)
+	stored, err = r.objects.Put(o, content)
 	if err != nil {
-		return err
+		return stored, err
 	}
 	r.setHeader("ETag", quoted(stored.ETag))
 	r.setStoredVersion(stored)
 	r.setChecksum(stored.Sums)
-	return r.reply(http.StatusOK)
+	r.setExpiry(stored, o.Tags)
+	return stored, nil
 }
 
 func (r *request) openContent() (*body, error) {

@@ -26,7 +26,7 @@ type route struct {
 }
 
 const (
-	listing    = "prefix delimiter encoding-type "
+	listing    = "prefix delimiter encoding-type metadata " // The last is mc's, and is only a hint.
 	forReading = "versionId partNumber response-content-type response-content-language response-expires " +
 		"response-cache-control response-content-disposition response-content-encoding"
 )
@@ -58,6 +58,27 @@ var routes = []*route{
 		(*request).listUploads,
 	},
 	{"DeleteObjects", "POST", bucket, "delete", "", (*request).deleteObjects},
+	{"PostObject", "POST", bucket, "", "", (*request).postObject},
+	{"GetBucketCors", "GET", bucket, "cors", "", (*request).getCORS},
+	{"PutBucketCors", "PUT", bucket, "cors", "", (*request).putCORS},
+	{"DeleteBucketCors", "DELETE", bucket, "cors", "", (*request).deleteCORS},
+	{"GetBucketLifecycle", "GET", bucket, "lifecycle", "", (*request).getLifecycle},
+	{"PutBucketLifecycle", "PUT", bucket, "lifecycle", "", (*request).putLifecycle},
+	{"DeleteBucketLifecycle", "DELETE", bucket, "lifecycle", "", (*request).deleteLifecycle},
+	{"GetBucketAcl", "GET", bucket, "acl", "", (*request).getACL},
+	{"PutBucketAcl", "PUT", bucket, "acl", "", (*request).putACL},
+	{"GetBucketEncryption", "GET", bucket, "encryption", "", (*request).getEncryption},
+	{"PutBucketEncryption", "PUT", bucket, "encryption", "", (*request).putEncryption},
+	{"GetBucketPolicy", "GET", bucket, "policy", "", absent(codeNoPolicy)},
+	{"GetBucketTagging", "GET", bucket, "tagging", "", absent(codeNoTags)},
+	{"GetBucketWebsite", "GET", bucket, "website", "", absent(codeNoWebsite)},
+	{"GetBucketReplication", "GET", bucket, "replication", "", absent(codeNoReplication)},
+	{"GetBucketLogging", "GET", bucket, "logging", "", fixed("BucketLoggingStatus", "")},
+	{"GetBucketNotification", "GET", bucket, "notification", "", fixed("NotificationConfiguration", "")},
+	{"GetBucketAccelerate", "GET", bucket, "accelerate", "", fixed("AccelerateConfiguration", "")},
+	{"GetBucketRequestPayment", "GET", bucket, "requestPayment", "", fixed("RequestPaymentConfiguration", ownerPays)},
+	{"GetBucketOwnershipControls", "GET", bucket, "ownershipControls", "", fixed("OwnershipControls", ownerOwnsAll)},
+	{"GetBucketPolicyStatus", "GET", bucket, "policyStatus", "", fixed("PolicyStatus", notPublic)},
 
 	{"GetObject", "GET", object, "", forReading, (*request).getObject},
 	{"HeadObject", "HEAD", object, "", forReading, (*request).headObject},
@@ -65,6 +86,8 @@ var routes = []*route{
 	{"PutObject", "PUT", object, "", "", (*request).putObject},
 	{"CopyObject", "PUT", object, "", "", (*request).copyObject},
 	{"DeleteObject", "DELETE", object, "", "versionId", (*request).deleteObject},
+	{"GetObjectAcl", "GET", object, "acl", "versionId", (*request).getACL},
+	{"PutObjectAcl", "PUT", object, "acl", "versionId", (*request).putACL},
 	{"GetObjectTagging", "GET", object, "tagging", "versionId", (*request).getTags},
 	{"PutObjectTagging", "PUT", object, "tagging", "versionId", (*request).putTags},
 	{"DeleteObjectTagging", "DELETE", object, "tagging", "versionId", (*request).deleteTags},
@@ -111,14 +134,20 @@ func (route *route) matches(r *request) bool {
 	return route.requiredParam == "" || r.query.Has(route.requiredParam)
 }
 
+// echoedHeaders belong in answers. Some clients, such as s3cmd, send them back with a copy.
+const echoedHeaders = "tagging-count expiration version-id mp-parts-count request-id id-2 delete-marker"
+
 // knownHeaders is the allow-list of headers that start with x-amz-. Any other might ask for a feature, such as
-// encryption or an append, that must not be ignored silently. A header with a list accepts only those values, which
-// describe what the server does anyway.
+// a customer's key or an append, that must not be ignored silently. A header with a list accepts only those values, which
+// describe what the server does anyway, or are only hints about cost.
 var knownHeaders = func() map[string][]string {
 	known := map[string][]string{
-		"acl":              {"private", "bucket-owner-full-control"},
-		"object-ownership": {"BucketOwnerEnforced"},
-		"storage-class":    {"STANDARD"},
+		"acl":              {"private", "bucket-owner-full-control", "bucket-owner-read"},
+		"object-ownership": {"BucketOwnerEnforced", "BucketOwnerPreferred", "ObjectWriter"},
+		"storage-class": {
+			"STANDARD", "STANDARD_IA", "ONEZONE_IA", "INTELLIGENT_TIERING", "REDUCED_REDUNDANCY", "GLACIER_IR",
+		},
+		"server-side-encryption": {aes256},
 	}
 	for name := range strings.FieldsSeq(`date content-sha256 decoded-content-length trailer te user-agent api-version
 		security-token request-payer sdk-checksum-algorithm checksum-algorithm checksum-type checksum-mode
@@ -126,7 +155,9 @@ var knownHeaders = func() map[string][]string {
 		copy-source-if-modified-since copy-source-if-unmodified-since metadata-directive tagging tagging-directive
 		object-annotation-directive if-match-size if-match-last-modified-time
 		object-attributes optional-object-attributes max-parts part-number-marker bucket-object-lock-enabled
-		object-lock-mode object-lock-retain-until-date object-lock-legal-hold bypass-governance-retention`) {
+		object-lock-mode object-lock-retain-until-date object-lock-legal-hold bypass-governance-retention
+		expected-bucket-owner source-expected-bucket-owner server-side-encryption-bucket-key-enabled
+		bucket-object-lock-token transition-default-minimum-object-size ` + echoedHeaders) {
 		known[name] = nil
 	}
 	for _, a := range algorithms {

@@ -141,11 +141,16 @@ func (r *request) canonicalHeaders(names []string) string {
 func (s *signature) accessKey() string { return s.id }
 
 func (s *signature) signedWith(secretKey string) bool {
-	s.key = []byte("AWS4" + secretKey)
-	for part := range strings.SplitSeq(s.scope, "/") {
-		s.key = mac(s.key, part)
-	}
+	s.key = signingKey(secretKey, s.scope)
 	return s.matches(s.value, sigV4, hexSHA256(s.request))
+}
+
+func signingKey(secretKey, scope string) []byte {
+	key := []byte("AWS4" + secretKey)
+	for part := range strings.SplitSeq(scope, "/") {
+		key = mac(key, part)
+	}
+	return key
 }
 
 // verifyNext verifies the signature of the next chunk, or of the trailer.

@@ -31,6 +31,13 @@ func parseTags(header string) (tags []engine.Pair, err error) {
 	return tags, sortTags(tags)
 }
 
+func tagsIn(message gofakes3.Tagging) (tags []engine.Pair, err error) {
+	for _, tag := range message.TagSet.Tags {
+		tags = append(tags, engine.Pair{Name: tag.Key, Value: tag.Value})
+	}
+	return tags, sortTags(tags)
+}
+
 // sortTags sorts tags by name, and checks that they are valid.
 func sortTags(tags []engine.Pair) error {
 	if len(tags) > maxTags {
@@ -70,11 +77,8 @@ func (r *request) putTags() error {
 	if err := r.readXML(&message, maxSetting, false); err != nil {
 		return err
 	}
-	var tags []engine.Pair
-	for _, tag := range message.TagSet.Tags {
-		tags = append(tags, engine.Pair{Name: tag.Key, Value: tag.Value})
-	}
-	if err := sortTags(tags); err != nil {
+	tags, err := tagsIn(message)
+	if err != nil {
 		return err
 	}
 	return r.changeVersion(http.StatusOK, func(ref engine.ObjectRef) (engine.Object, error) {
