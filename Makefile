@@ -2,6 +2,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 AS_ROOT = $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"')
 TOOLS := $(CURDIR)/bin/tools
 export PATH := $(TOOLS)/bin:$(TOOLS)/python/bin:$(PATH):/usr/sbin:/sbin:$(TOOLS)/azurite/node_modules/.bin
+export NODE_PATH := $(TOOLS)/javascript/node_modules
 # This leaves out the GCS client's gRPC load balancing, which is a fifth of the program and is never used.
 LEAN := disable_grpc_modules
 # e2e-deps installs these, which is far quicker than building them.
@@ -75,8 +76,9 @@ outside: e2e ## Run those, with the outside suites that ARGS names.
 e2e-deps: ## Install those programs, on Debian for amd64. Some need micromamba.
 	$(SUDO) apt-get update
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-		acl bsdutils busybox-static bzip2 cpio curl e2fsprogs fdisk fio fuse3 git iproute2 libarchive-tools libnbd-bin lz4 \
-		mount nftables openssl python3-venv qemu-system-x86 qemu-utils runsc sqlite3 util-linux xz-utils zstd \
+		acl bsdutils busybox-static bzip2 chromium cpio curl e2fsprogs fdisk fio fuse3 git iproute2 libarchive-tools \
+		libnbd-bin lz4 mount nftables openssl python3-venv qemu-system-x86 qemu-utils runsc s3cmd sqlite3 util-linux \
+		xz-utils zstd \
 		$(if $(shell command -v npm),,npm)
 	$(MAKE) "$(TOOLS)/python/bin/mypy" "$(TOOLS)/kernel" "$(PROMTOOL)"
 	test -d "$(TOOLS)/conda" || micromamba create -y -q -p "$(TOOLS)/conda" -c conda-forge awscli minio-server rclone
@@ -84,6 +86,9 @@ e2e-deps: ## Install those programs, on Debian for amd64. Some need micromamba.
 	test -d "$(TOOLS)/buf" || micromamba create -y -q -p "$(TOOLS)/buf" -c conda-forge buf=1.66.0
 	mkdir -p "$(TOOLS)/bin" && ln -sf ../conda/bin/aws ../conda/bin/minio ../conda/bin/rclone "$(TOOLS)/bin"
 	npm install --prefix "$(TOOLS)/azurite" --no-audit --no-fund azurite@3.35.0
+	npm install --prefix "$(TOOLS)/javascript" --no-audit --no-fund \
+		$(addprefix @aws-sdk/,client-s3@3 lib-storage@3 s3-presigned-post@3 s3-request-presigner@3)
+	"$(TOOLS)/python/bin/pip" install -q pyarrow
 
 soak: ## Run the model test on many seeds.
 	go test -timeout 0 -tags $(LEAN),lockorder -run TestRandomHistories ./engine -seeds $(SEEDS)

@@ -42,6 +42,18 @@ func fakeGCS(t *testing.T) string {
 	return "gs://bucket/prefix?endpoint=" + store.URL()
 }
 
+// forAzurite makes the tests' own clients ask for a version of the API that Azurite has.
+var forAzurite = &container.ClientOptions{ClientOptions: policy.ClientOptions{
+	PerCallPolicies: []policy.Policy{olderVersion{}},
+}}
+
+type olderVersion struct{}
+
+func (olderVersion) Do(r *policy.Request) (*http.Response, error) {
+	r.Raw().Header["x-ms-version"] = []string{"2021-12-02"} //nolint:staticcheck // The SDK uses this spelling.
+	return r.Next()
+}
+
 // azurite is like minIO, for Azure.
 func azurite(t *testing.T) string {
 	need(t, "azurite-blob")
@@ -53,13 +65,12 @@ func azurite(t *testing.T) string {
 	t.Setenv("AZURE_STORAGE_ACCOUNT", account)
 	t.Setenv("AZURE_STORAGE_KEY", key)
 	client := must(container.NewClientWithSharedKeyCredential(endpoint+"/bucket",
-		must(container.NewSharedKeyCredential(account, key)), nil))
-	known := policy.WithHTTPHeader(t.Context(), http.Header{"x-ms-version": {"2021-12-02"}})
+		must(container.NewSharedKeyCredential(account, key)), forAzurite))
 	cmd := exec.Command("azurite-blob", "--blobHost", host, "--blobPort", port,
 		"--disableTelemetry", "--inMemoryPersistence", "--silent")
 	cmd.Dir = t.TempDir()
 	t.Cleanup(must(launch.Emulate(cmd, address, func() error {
-		_, err := client.Create(known, nil)
+		_, err := client.Create(t.Context(), nil)
 		return err
 	}, "AZURITE_ACCOUNTS="+account+":"+key)).Stop)
 	return "azblob://bucket/prefix?endpoint=" + endpoint

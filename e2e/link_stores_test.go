@@ -66,7 +66,7 @@ func startStore(t *testing.T, emulator func(*testing.T) string) store {
 		key := must(
 			container.NewSharedKeyCredential(os.Getenv("AZURE_STORAGE_ACCOUNT"), os.Getenv("AZURE_STORAGE_KEY")))
 		s.outsider = azureOutsider{
-			t, must(container.NewClientWithSharedKeyCredential(endpoint.String()+"/bucket", key, nil)),
+			t, must(container.NewClientWithSharedKeyCredential(endpoint.String()+"/bucket", key, forAzurite)),
 		}
 	}
 	return s

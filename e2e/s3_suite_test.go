@@ -22,13 +22,15 @@ var (
 // The tests of what is not implemented are left out by these marks, and by these words in their names.
 const (
 	otherMarks = `auth_aws2 bucket_encryption bucket_logging bucket_policy cloud_restore cloud_transition encryption
-		lifecycle lifecycle_expiration lifecycle_transition sse_s3 storage_class s3website`
-	otherNames = `acl access_bucket bucket_tagging cors copy_enc copy_part_enc _usage head_extended lifecycle logging
-		bucket_owner ownership object_writer policy post_object public restore torrent unordered`
+		lifecycle_transition sse_s3 storage_class s3website`
+	otherNames = `access_bucket bucket_tagging copy_enc copy_part_enc _usage head_extended logging
+		bucket_owner ownership object_writer policy public restore torrent unordered`
+	// The tests that wait for objects to expire need a server whose days last a few seconds.
+	waitsForExpiry = "not (lifecycle and expiration and not header and not days0)"
 )
 
-// needsACL is how a test of something else fails, if it sets or reads an ACL on its way.
-var needsACL = regexp.MustCompile(`\(NotImplemented\) .*(Acl operation|x-amz-acl)`)
+// needsACL is how a test fails if it gives access through an ACL.
+var needsACL = regexp.MustCompile(`\(NotImplemented\) .*(Acl operation|x-amz-acl|x-amz-grant)`)
 
 // sendsASoundRequest names the tests that no server can pass. They spoil a header, which boto3 then puts right,
 // and expect a refusal. The suite's own comments say so.
@@ -55,7 +57,7 @@ func TestS3Tests(t *testing.T) {
 	s.sh(`export S3TEST_CONF=$PWD/s3tests.conf AWS_EC2_METADATA_DISABLED=true PYTHONDONTWRITEBYTECODE=1
 		'%s' -q -p no:cacheprovider --junitxml results.xml -m '%s' \
 			-k '%s' '%s'/s3tests/functional/test_{s3,headers}.py || true`,
-		*pytest, none(otherMarks), none(otherNames), *s3Tests)
+		*pytest, none(otherMarks), none(otherNames)+" and "+waitsForExpiry, *s3Tests)
 
 	var results struct {
 		Cases []struct {
