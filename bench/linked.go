@@ -2,25 +2,17 @@ package main
 
 import (
 	"crypto/rand"
-	"encoding/xml"
 	"fmt"
 	"io"
-	"net/http"
-	"net/http/httptest"
 	"os"
 	"path/filepath"
-	"sort"
-	"strconv"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
-	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
 const (
@@ -131,6 +123,11 @@ func linkedWarm(s *bucketRun) {
 	figure{"Warm read of " + scaledText(1) + " GiB", secs, took[0], against, took[1]}.ratioAtMost(1.2)
 	took = onBoth(*rounds*5, remounted(s.grepSmall))
 	figure{"Warm grep -r of those small files", ms, took[0], against, took[1]}.ratioAtMost(1.2)
+	took = onBoth(*rounds, func(dir string) float64 {
+		time.Sleep(engine.DefaultRefresh)
+		return remounted(s.grepSmall)(dir)
+	})
+	figure{"The same once --refresh has run out", ms, took[0], against, took[1]}.ratioAtMost(1.3)
 	took = onBoth(*rounds*3, func(dir string) float64 {
 		const writes = 2000
 		f := must(os.Create(filepath.Join(dir, "synced")))
@@ -167,80 +164,4 @@ func linkedWork(s *bucketRun) {
 	all := s.compareWithPeers(newPrefix, unpack, commit)
 	all.fasterThanBucketPeers(unpack.name, 3)
 	all.fasterThanBucketPeers(commit.name, 3)
-}
-
-// millionObjects is a minimal S3 server whose folder "all" has millions of objects. Loading those into MinIO would take
-// hours.
-type millionObjects struct{ requests atomic.Int64 }
-
-func millionKey(i int) string { return fmt.Sprintf("all/object-%08d", i) }
-
-func (m *millionObjects) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	m.requests.Add(1)
-	time.Sleep(bucketLatency)
-	type object struct{ Key, ETag, LastModified, Size string }
-	page := struct {
-		XMLName               xml.Name `xml:"ListBucketResult"`
-		Contents              []object
-		CommonPrefixes        []struct{ Prefix string }
-		IsTruncated           bool
-		NextContinuationToken string
-	}{}
-	query, modified := r.URL.Query(), time.Unix(1e9, 0).UTC()
-	switch prefix := query.Get("prefix"); {
-	case strings.HasPrefix(r.URL.Path, "/"+launch.Bucket+"/all/object-"):
-		w.Header().Set("ETag", `"1"`)
-		http.ServeContent(w, r, "", modified, strings.NewReader("content"))
-		return
-	case !query.Has("list-type"):
-		w.WriteHeader(http.StatusNotFound)
-		return
-	case prefix == "":
-		page.CommonPrefixes = []struct{ Prefix string }{{"all/"}}
-	default:
-		limit, _ := strconv.Atoi(query.Get("max-keys"))
-		from, count := max(prefix, query.Get("continuation-token")), scaled(million)
-		for i := sort.Search(count, func(i int) bool {
-			return millionKey(i) >= from
-		}); i < count && strings.HasPrefix(millionKey(i), prefix); i++ {
-			if len(page.Contents) == limit {
-				page.IsTruncated, page.NextContinuationToken = true, millionKey(i)
-				break
-			}
-			page.Contents = append(page.Contents, object{millionKey(i), `"1"`, modified.Format(time.RFC3339), "7"})
-		}
-	}
-	_ = xml.NewEncoder(w).Encode(page) // A failure means that the client has gone.
-}
-
-func linkedMillion(r *run) {
-	const memory = 2 * engine.MinMemory
-	useMinIOCredentials()
-	bucket := &millionObjects{}
-	store := httptest.NewServer(bucket)
-	defer store.Close()
-	r.start("--memory", fmt.Sprint(memory))
-	must(r.CreateDisk(r.ctx, &coppicev1.CreateDiskRequest{
-		Name: "all", Link: &coppicev1.LinkOptions{Url: bucketURL("", store.URL), ReadOnly: true},
-	}))
-	dir := r.mount("all")
-	bucket.requests.Store(0)
-	must(os.ReadFile(filepath.Join(dir, millionKey(777_777))))
-	figure{
-		name: "Requests to read one known path among " + scaledText(million),
-		unit: plainCount,
-		ours: once(bucket.requests.Load()),
-	}.atMost(10)
-
-	var names int
-	took := seconds(func() { names = strings.Count(string(r.exec("ls", "-f", filepath.Join(dir, "all"))), "object-") })
-	if names != scaled(million) {
-		check(fmt.Errorf("the listing has %d names", names))
-	}
-	figure{
-		name: "Listing a directory of " + scaledText(million) + " entries", unit: secs, ours: once(took),
-	}.withoutTarget()
-	figure{
-		name: "Peak memory meanwhile, with --memory 256MiB", unit: mib, ours: once(must(r.PeakMemory())),
-	}.atMost(memory)
 }

@@ -92,6 +92,8 @@ var suites = []suite{
 	{"bucket-hot", "minio", withBucket(hotSets)},
 	{"linked-sequential", "minio", withBucket(linkedSequential)},
 	{"linked-grep", "minio", withBucket(linkedGrep)},
+	{"linked-walk", "minio", withBucket(linkedWalk)},
+	{"linked-parquet", "minio python3", withBucket(linkedParquet)},
 	{"linked-warm", "minio", withBucket(linkedWarm)},
 	{"linked-work", "minio git", withBucket(linkedWork)},
 	{"linked-million", "", linkedMillion},

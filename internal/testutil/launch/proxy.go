@@ -20,6 +20,7 @@ import (
 type Proxy struct {
 	*httptest.Server
 	Requests atomic.Int64
+	Sent     atomic.Int64  // the bytes of all responses
 	Delay    atomic.Int64  // a time.Duration, added to each request
 	Refuse   atomic.Int64  // if set, the status that each request gets
 	Rate     *rate.Limiter // bytes a second, over all responses
@@ -38,7 +39,7 @@ func NewProxy(address string) *Proxy {
 		if status := p.Refuse.Load(); status != 0 {
 			w.WriteHeader(int(status))
 		} else {
-			next.ServeHTTP(paced{w, r.Context(), p.Rate}, r)
+			next.ServeHTTP(paced{w, r.Context(), p}, r)
 		}
 	}))
 	return p
@@ -46,13 +47,14 @@ func NewProxy(address string) *Proxy {
 
 type paced struct {
 	http.ResponseWriter
-	ctx  context.Context
-	rate *rate.Limiter
+	ctx   context.Context
+	proxy *Proxy
 }
 
 func (p paced) Write(b []byte) (int, error) {
-	if err := p.rate.WaitN(p.ctx, len(b)); err != nil {
+	if err := p.proxy.Rate.WaitN(p.ctx, len(b)); err != nil {
 		return 0, err
 	}
+	p.proxy.Sent.Add(int64(len(b)))
 	return p.ResponseWriter.Write(b)
 }
