@@ -123,6 +123,32 @@ func TestAVersionedBucketKeepsNoGarbageOrSaysWhatToSet(t *testing.T) {
 	require.True(t, content == string(must(os.ReadFile(s.path("work/file")))))
 }
 
+func TestPartOfALargeObjectThatAnOutsiderReplacesKeepsBothVersions(t *testing.T) {
+	direct := minIO(t)
+	client, old := minIOClient(direct), noise(20<<20)
+	must(client.PutBucketVersioning(t.Context(), &s3.PutBucketVersioningInput{
+		Bucket: new("bucket"), VersioningConfiguration: &types.VersioningConfiguration{Status: "Enabled"},
+	}))
+	outsider := s3Outsider{t, client}
+	outsider.put("prefix/large", plain{content: old})
+	var held atomic.Bool
+	s := newSite(t)
+	s.start()
+	s.sh("coppice mount '%s' m", behind(t, direct, func(r *http.Request) (int, string) {
+		if held.Load() && r.Method == http.MethodPut {
+			return http.StatusForbidden, "AccessDenied"
+		}
+		return 0, ""
+	}))
+	held.Store(true)
+	s.sh("printf ours | dd of=m/large bs=1 seek=1000 conv=notrunc,fsync")
+	outsider.put("prefix/large", plain{content: "theirs"})
+	held.Store(false)
+	s.sh("coppice flush; coppice refresh")
+	require.Equal(t, "theirs", s.sh("cat m/large"))
+	require.True(t, old[:1000]+"ours"+old[1004:] == outsider.get("prefix/"+s.sh("cd m; ls large.conflict*")).content)
+}
+
 func TestANewcomerMountsABucketOrIsToldWhatToDo(t *testing.T) {
 	need(t, "rclone")
 	direct := minIO(t)

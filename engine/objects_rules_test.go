@@ -51,20 +51,21 @@ func TestObjectsExpireAtMidnightByWhenTheyArrived(t *testing.T) {
 	scratch := Details{Tags: []Pair{{Name: "kind", Value: "scratch"}}}
 	must(storeObject(f.o, NewObject{Key: "tagged", Details: scratch}, "large"))
 	must(storeObject(f.o, NewObject{Key: "tiny", Details: scratch}, "1"))
-	for _, key := range []string{"cache/old", "moved", "truth"} {
+	for _, key := range []string{"cache/old", "dir/file", "moved", "truth"} {
 		must(putObject(f.o, key, "content"))
 	}
 	f.checkpoint("a@first")
 	must(f.Branch(t.Context(), Ref{Disk: "a"}, "b"))
-	require.Len(t, f.after(35), 5)
-	require.Equal(t, []string{"cache/old", "moved", "tiny", "truth"}, f.after(1))
+	require.Len(t, f.after(35), 6)
+	require.Equal(t, []string{"cache/old", "dir/file", "moved", "tiny", "truth"}, f.after(1))
 
 	s := f.files("a")
 	must(put(s, "cache/unpacked", "content").SetAttr(AttrChange{Modified: new(time.Unix(1, 0))}))
 	require.NoError(t, rename(s, "moved", "cache/moved"))
+	require.NoError(t, rename(s, "dir", "cache/dir"))
 	require.NoError(t, s.Sync())
 	f.restart()
-	require.Equal(t, []string{"cache/moved", "cache/unpacked", "tiny", "truth"}, f.after(24))
+	require.Equal(t, []string{"cache/dir/file", "cache/moved", "cache/unpacked", "tiny", "truth"}, f.after(24))
 	require.Equal(t, []string{"tiny", "truth"}, f.after(48))
 	for _, ref := range []string{"a@first", "b"} {
 		require.Equal(t, "content", get(f.files(ref), "cache/old"))

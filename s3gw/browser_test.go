@@ -38,6 +38,7 @@ func TestADisksCORSRulesDecideWhichPagesMayWrite(t *testing.T) {
 	require.Equal(t, "ETag", allowed.Get(exposeHeaders))
 	require.Equal(t, "new", s.get("k"))
 
+	require.Equal(t, "NotImplemented", s.ask("PUT /b?cors", "<C><CORSRule><AllowedOrigins/></CORSRule></C>").outcome)
 	require.Equal(t, "204", s.ask("DELETE /b?cors", "").outcome)
 	require.Equal(t, "NoSuchCORSConfiguration", s.ask("GET /b?cors", "").outcome)
 }

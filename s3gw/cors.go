@@ -81,20 +81,23 @@ type corsConfiguration struct {
 	Unknown *unknownElement `xml:",any"`
 }
 
-// corsRule has the fields of engine.CORSRule.
 type corsRule struct {
-	ID             string   `xml:",omitempty"`
-	Origins        []string `xml:"AllowedOrigin"`
-	Methods        []string `xml:"AllowedMethod"`
-	Headers        []string `xml:"AllowedHeader"`
-	ExposedHeaders []string `xml:"ExposeHeader"`
-	MaxAgeSeconds  int      `xml:",omitempty"`
+	ID             string          `xml:",omitempty"`
+	Origins        []string        `xml:"AllowedOrigin"`
+	Methods        []string        `xml:"AllowedMethod"`
+	Headers        []string        `xml:"AllowedHeader"`
+	ExposedHeaders []string        `xml:"ExposeHeader"`
+	MaxAgeSeconds  int             `xml:",omitempty"`
+	Unknown        *unknownElement `xml:",any"`
 }
 
 func (r *request) getCORS() error {
 	var message corsConfiguration
 	for _, rule := range r.objects.CORS() {
-		message.Rules = append(message.Rules, corsRule(rule))
+		message.Rules = append(message.Rules, corsRule{
+			ID: rule.ID, Origins: rule.Origins, Methods: rule.Methods, Headers: rule.Headers,
+			ExposedHeaders: rule.ExposedHeaders, MaxAgeSeconds: rule.MaxAgeSeconds,
+		})
 	}
 	if len(message.Rules) == 0 {
 		return failf(codeNoCORS, "the bucket has no CORS rules, and so allows any origin")
@@ -112,7 +115,10 @@ func (r *request) putCORS() error {
 	}
 	var rules []engine.CORSRule
 	for _, rule := range message.Rules {
-		rules = append(rules, engine.CORSRule(rule))
+		rules = append(rules, engine.CORSRule{
+			ID: rule.ID, Origins: rule.Origins, Methods: rule.Methods, Headers: rule.Headers,
+			ExposedHeaders: rule.ExposedHeaders, MaxAgeSeconds: rule.MaxAgeSeconds,
+		})
 	}
 	if err := r.objects.SetCORS(r.Context(), rules); err != nil {
 		return err

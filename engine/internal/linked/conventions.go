@@ -171,8 +171,9 @@ func writeTraits(m map[string]string, t, defaults *record.Traits) {
 		}
 		fields[modeName], fields[uidName], fields[gidName], fields[mtimeName] = mode, uid, gid, seconds
 	})
-	update(gcsfuseTarget, t.GetTarget())
-	if typeOf(t) != syscall.S_IFLNK {
+	if typeOf(t) == syscall.S_IFLNK {
+		update(gcsfuseTarget, t.GetTarget())
+	} else if len(m[gcsfuseTarget]) <= maxTargetBytes { // With a longer target, a link shows as an empty file.
 		maps.DeleteFunc(m, func(name, _ string) bool { return name == gcsfuseTarget || slices.Contains(symlinkFlags, name) })
 	}
 

@@ -1,6 +1,7 @@
 package linked
 
 import (
+	"strings"
 	"syscall"
 	"testing"
 
@@ -120,4 +121,10 @@ func TestAFileThatReplacesASymbolicLinkIsNotOne(t *testing.T) {
 func TestAnOctalModeOfAStickyDirectoryIsNotReadAsDecimal(t *testing.T) {
 	e := entryWith("tmp/", backends.Properties{Metadata: map[string]string{modeName: "41777"}})
 	require.EqualValues(t, syscall.S_IFDIR|0o1777, new(Link).fromMetadata(e).GetTraits().GetMode())
+}
+
+func TestATargetThatIsTooLongToShowSurvivesARename(t *testing.T) {
+	link := backends.Properties{Metadata: map[string]string{gcsfuseTarget: strings.Repeat("x", maxTargetBytes+1)}}
+	shown := new(Link).fromMetadata(entryWith("link", link)).GetTraits()
+	require.Subset(t, new(Link).withTraits(link, shown, false).Metadata, link.Metadata)
 }

@@ -139,6 +139,9 @@ func (j *job) send(key string, known *record.Known, current *backends.Entry) err
 		traits.Target = string(target)
 	}
 	w.Properties = j.withTraits(w.Properties, traits, w.IsCopy())
+	if s.Type() == syscall.S_IFREG && s.Size > 0 {
+		delete(w.Metadata, gcsfuseTarget)
+	}
 	w.Metadata[stampName] = st.String()
 
 	known = cmp.Or(known, &record.Known{Object: &record.Plain{Key: key}, Inode: uint64(j.ino), Since: linkfs.Never})

@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/internal/disk/fskey"
 	"github.com/coppicefs/coppice/internal/disk/tree"
 	"github.com/coppicefs/coppice/internal/disk/wire"
@@ -196,12 +197,24 @@ func (v View) describe(h history, ver version) (o Object, err error) {
 		}
 	}
 	o.ino, o.Size, o.Modified = l.Ino, l.Size, l.Modified
-	o.stored = l.Written
-	if o.Latest { // A rename into a prefix counts as an arrival there.
-		o.stored = max(l.Written, h.file.Changed.UnixNano())
-	}
 	o.setLabel(l.label, v.disk)
-	return o, nil
+	o.stored = l.Written
+	if o.Latest && v.expires {
+		o.stored, err = v.arrival(h)
+	}
+	return o, err
+}
+
+// arrival returns when a key's file last changed or came to its path, by its own rename or by a directory's.
+func (v View) arrival(h history) (unixNano int64, err error) {
+	l, err := v.locate(h.key)
+	unixNano = max(h.file.Written, h.file.Changed.UnixNano())
+	for i := 1; i < len(l.dirs) && err == nil; i++ {
+		var dir filesys.Inode
+		err = v.Load(l.dirs[i].Ino, &dir)
+		unixNano = max(unixNano, dir.Written)
+	}
+	return unixNano, err
 }
 
 var errNoObject = errs.New(errs.ErrNotFound, "there is no such object")

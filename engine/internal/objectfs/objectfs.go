@@ -25,11 +25,15 @@ type View struct {
 
 	disk        uint64 // the disk whose Object Locks are in force here
 	versionedAt int64  // when the disk first kept versions, in Unix nanoseconds, or zero
+	expires     bool   // set if the disk has lifecycle rules
 }
 
 // NewView returns a View of the disk or checkpoint that a catalog entry describes.
 func NewView(fs filesys.View, info *record.Entry) View {
-	return View{View: fs, disk: cmp.Or(info.GetDisk(), info.GetId()), versionedAt: info.GetVersionedUnixNano()}
+	return View{
+		View: fs, disk: cmp.Or(info.GetDisk(), info.GetId()), versionedAt: info.GetVersionedUnixNano(),
+		expires: len(info.GetLifecycle()) > 0,
+	}
 }
 
 // Txn adds changes to objects to a transaction of the file system. Its reads see the tree as it was before them.
@@ -66,8 +70,8 @@ type Object struct {
 	stored     int64 // see Stored
 }
 
-// Stored returns when a version last arrived or changed on the disk, whatever time it was given. The time is zero for
-// the delete marker of a file that a mount removed, since nothing records when it did.
+// Stored returns when a version last arrived or changed on a disk that has lifecycle rules, whatever time it was
+// given. The time is zero for the delete marker of a file that a mount removed, since nothing records when.
 func Stored(o Object) time.Time {
 	if o.stored == 0 {
 		return time.Time{}

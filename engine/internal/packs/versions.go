@@ -3,6 +3,7 @@ package packs
 import (
 	"context"
 	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -18,6 +19,9 @@ import (
 
 // purgeInterval is the least time between two routine purges, each of which lists the whole store.
 const purgeInterval = 10 * time.Minute
+
+// purgeBatch is about how many old versions are listed before they are deleted.
+const purgeBatch = 100_000
 
 // purger is what one purge remembers for the next. Store.mu guards it.
 type purger struct {
@@ -45,7 +49,6 @@ func (s *Store) PurgeVersions(ctx context.Context, force bool) error {
 	next := purger{last: s.opts.Now(), head: s.current.Load().encoded}
 	s.mu.Lock()
 	due := force || next.last.Sub(s.purger.last) >= purgeInterval && (next.head != s.purger.head || s.cleaner.deleted)
-	s.cleaner.deleted = s.cleaner.deleted && !due
 	s.mu.Unlock()
 	if !mayKeep || !due {
 		return nil
@@ -54,8 +57,9 @@ func (s *Store) PurgeVersions(ctx context.Context, force bool) error {
 	if err != nil {
 		return s.failed(err)
 	}
-	if retention.Versions {
-		err = s.purge(ctx, bucket)
+	// A bucket whose versioning has been turned off may still have old versions.
+	for more := retention.Versions || force; more; {
+		more, err = s.purge(ctx, bucket)
 	}
 	if err != nil && !backends.Permanent(err) {
 		return err
@@ -63,25 +67,30 @@ func (s *Store) PurgeVersions(ctx context.Context, force bool) error {
 	next.warning = retention.Warning(err != nil)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.purger = next
+	s.purger, s.cleaner.deleted = next, false
 	return nil
 }
 
-// purge deletes delete markers last, since an object whose marker went first would come back.
-func (s *Store) purge(ctx context.Context, bucket backends.Versioned) error {
+// purge deletes a batch of old versions, and reports whether there may be more. It deletes delete markers last, since
+// an object whose marker went first would come back.
+func (s *Store) purge(ctx context.Context, bucket backends.Versioned) (more bool, err error) {
 	// A listing cannot always go on from a version that has been deleted, so it comes first.
-	const mostAtOnce = 100_000
 	var found []backends.OldVersion
-	for from, first := backends.Token(""), true; (first || from != "") && len(found) < mostAtOnce; first = false {
+	var from backends.Token
+	for more = true; more && len(found) < purgeBatch; more = from != "" {
 		page, err := bucket.OldVersions(ctx, "", from)
 		if err != nil {
-			return s.failed(err)
+			return false, s.failed(err)
 		}
-		found, from = append(found, page.Versions...), page.Next
+		unneeded, err := s.keepUnneeded(ctx, page.Versions)
+		if err != nil {
+			return false, err
+		}
+		found, from = append(found, unneeded...), page.Next
 	}
-	found, err := s.keepUnneeded(ctx, found)
-	if err != nil {
-		return err
+	if more { // The last key's older versions may be on the next page, so its marker must wait for the next batch.
+		last := slices.MaxFunc(found, func(a, b backends.OldVersion) int { return strings.Compare(a.Key, b.Key) })
+		found = slices.DeleteFunc(found, func(v backends.OldVersion) bool { return v.Marker && v.Key == last.Key })
 	}
 	for _, markers := range []bool{false, true} {
 		deletes, ctx := errgroup.WithContext(ctx)
@@ -92,10 +101,10 @@ func (s *Store) purge(ctx context.Context, bucket backends.Versioned) error {
 			}
 		}
 		if err := deletes.Wait(); err != nil {
-			return s.failed(err)
+			return false, s.failed(err)
 		}
 	}
-	return nil
+	return more && len(found) > 0, nil
 }
 
 // keepUnneeded drops from a listing the versions that are not the store's, or that it might need. A later owner writes

@@ -21,7 +21,8 @@ type Inode struct {
 	Attr
 	// Changes counts the changes to the inode, and so rises whatever the clock does.
 	Changes uint64
-	// Written is when the content last changed, in Unix nanoseconds. It too rises whatever the clock does.
+	// Written is when the content last changed, or a directory was last renamed, in Unix nanoseconds. It too rises
+	// whatever the clock does.
 	Written int64
 	// Rewritten is the value of Changes at the last change that did more to the content than append to it.
 	Rewritten uint64

@@ -44,6 +44,10 @@ func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mod
 		return err
 	}
 
+	if err := t.noteMovedDirs(moves); err != nil {
+		return err
+	}
+
 	// A name keeps its position in the listing where it can, so that a reader sees it exactly once.
 	whiteout := mode == vfs.RenameWhiteout || mode == vfs.RenameWhiteoutNoReplace
 	moved := DirEntry{Name: toName, Ino: from.Ino, Type: from.Type, Cookie: to.Cookie}
@@ -68,4 +72,19 @@ func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mod
 		_, err = t.AddInode(fromDir, from, Spec{Mode: syscall.S_IFCHR, UID: fromDir.UID, GID: fromDir.GID})
 	}
 	return err
+}
+
+// noteMovedDirs records when directories were renamed, since their files have then arrived at new paths.
+func (t *Txn) noteMovedDirs(moves []move) error {
+	for _, m := range moves {
+		if !m.entry.IsDir() {
+			continue
+		}
+		dir, err := t.EditAny(m.entry.Ino)
+		if err != nil {
+			return err
+		}
+		dir.Written = max(dir.Written+1, t.Now.UnixNano())
+	}
+	return nil
 }
