@@ -43,8 +43,8 @@ func (r *renewal) renew(denied Bucket) bool {
 	return r.bucket != denied
 }
 
-// explainDenial takes the outcome of reading a key. If access was denied, it asks a listing whether the key exists. Ceph
-// denies a missing key to credentials that may list only a prefix (ceph/ceph#68577).
+// explainDenial takes the outcome of reading a key. If access was denied, it asks a listing whether the key exists.
+// Ceph denies a missing key to credentials that may list only a prefix (ceph/ceph#68577).
 func explainDenial(ctx context.Context, b Bucket, key string, err error) error {
 	if !errors.Is(err, ErrDenied) || errors.Is(err, ErrExpired) || errors.Is(err, ErrNoCredentials) {
 		return err

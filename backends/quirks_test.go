@@ -134,7 +134,9 @@ func TestAStoreThatCannotWorkIsRefusedAtOnceWithTheReason(t *testing.T) {
 		refused.Add(1)
 		refuse(w, http.StatusNotImplemented, "NotImplemented")
 	})
-	for url, reason := range map[string]string{"s3://bucket": "condition", "s3://bucket--use1-az4--x-s3": "S3 Express"} {
+	for url, reason := range map[string]string{
+		"s3://bucket": "condition", "s3://bucket--use1-az4--x-s3": "S3 Express",
+	} {
 		err := probe(t, url+"?endpoint="+b2)
 		require.ErrorIs(t, err, backends.ErrUnsupported)
 		require.ErrorContains(t, err, reason)
@@ -160,13 +162,14 @@ func TestEachRefusalOfAnObjectIsSortedByItsCause(t *testing.T) {
 		{"InvalidObjectState", http.StatusForbidden, false, backends.ErrObject},
 	} {
 		var refusing atomic.Bool
-		b := openOrigin(t, "s3://bucket?endpoint="+fakeS3(t, func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+		endpoint := fakeS3(t, func(w http.ResponseWriter, r *http.Request, next http.Handler) {
 			if refusing.Load() && (c.wholeStore || r.URL.Path == "/bucket/key") {
 				refuse(w, c.status, c.code)
 				return
 			}
 			next.ServeHTTP(w, r)
-		}), nil)
+		})
+		b := openOrigin(t, "s3://bucket?endpoint="+endpoint, nil)
 		require.NoError(t, putKey(t, b))
 		refusing.Store(true)
 		_, err := b.Describe(t.Context(), "key")
@@ -231,6 +234,7 @@ func TestAnEndpointFromTheEnvironmentIsNotTakenForAmazon(t *testing.T) {
 		next.ServeHTTP(w, r)
 	}))
 	t.Setenv("AWS_ENDPOINT_URL_S3", os.Getenv("AWS_ENDPOINT_URL"))
-	_, err := openOrigin(t, "s3://bucket", nil).Put(t.Context(), "key", backends.Text(""), backends.Condition{Version: `"1"`})
+	b := openOrigin(t, "s3://bucket", nil)
+	_, err := b.Put(t.Context(), "key", backends.Text(""), backends.Condition{Version: `"1"`})
 	require.ErrorIs(t, err, backends.ErrCondition)
 }

@@ -70,7 +70,8 @@ func TestAzureDataLakeConformsAndOneLockedBlobBlocksNoOther(t *testing.T) {
 	s.fails("coppice flush", "refused for this object")
 	bucket := must(bucketurl.OpenOrigin(t.Context(), url, nil, backends.Policy{}))
 	must(bucket.Describe(t.Context(), "plain"))
-	s.sh("rm -r m/leased m/held m/gone; coppice flush; coppice create again --link '%s'; coppice mount again again", url)
+	s.sh("rm -r m/leased m/held m/gone; coppice flush")
+	s.sh("coppice create again --link '%s'; coppice mount again again", url)
 	require.Equal(t, "empty/\nplain", s.sh("ls -p again"))
 }
 
@@ -131,6 +132,7 @@ func TestPartOfALargeObjectThatAnOutsiderReplacesKeepsBothVersions(t *testing.T)
 	}))
 	outsider := s3Outsider{t, client}
 	outsider.put("prefix/large", plain{content: old})
+	outsider.put("prefix/small", plain{content: "old"})
 	var held atomic.Bool
 	s := newSite(t)
 	s.start()
@@ -140,6 +142,10 @@ func TestPartOfALargeObjectThatAnOutsiderReplacesKeepsBothVersions(t *testing.T)
 		}
 		return 0, ""
 	}))
+	s.sh("ls -f m; coppice checkpoint bucket-prefix listed; coppice mount bucket-prefix@listed listed")
+	outsider.put("prefix/small", plain{content: "newer"})
+	require.Equal(t, "old", s.sh("cat listed/small"), "a listing gives no id, so the version is found by its ETag")
+
 	held.Store(true)
 	s.sh("printf ours | dd of=m/large bs=1 seek=1000 conv=notrunc,fsync")
 	outsider.put("prefix/large", plain{content: "theirs"})
@@ -176,8 +182,9 @@ func TestANewcomerMountsABucketOrIsToldWhatToDo(t *testing.T) {
 		%s -q copy :s3:bucket/prefix/renamed down; stat -c %%a down/renamed`, rclone))
 
 	must(minIOClient(direct).PutBucketPolicy(t.Context(), &s3.PutBucketPolicyInput{
-		Bucket: new("bucket"), Policy: new(`{"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Principal": "*",
-			"Action": ["s3:GetObject", "s3:ListBucket"], "Resource": ["arn:aws:s3:::bucket", "arn:aws:s3:::bucket/*"]}]}`),
+		Bucket: new("bucket"), Policy: new(`{"Version": "2012-10-17", "Statement": [{"Effect": "Allow",
+			"Principal": "*", "Action": ["s3:GetObject", "s3:ListBucket"],
+			"Resource": ["arn:aws:s3:::bucket", "arn:aws:s3:::bucket/*"]}]}`),
 	}))
 	s.stop()
 	buckettest.UseStaticAWSCredentials(t, "", "")

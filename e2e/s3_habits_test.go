@@ -18,10 +18,10 @@ import (
 
 // These tests run clients that send more than the plainest requests, each with its default settings.
 
-func servingS3WithAKey(t *testing.T) *s3Site {
+func servingS3WithAKey(t *testing.T, flags ...string) *s3Site {
 	key := t.TempDir() + "/key"
 	require.NoError(t, os.WriteFile(key, []byte(noise(32)+"."), 0o600))
-	return servingS3(t, false, "--key-file", key)
+	return servingS3(t, false, append(flags, "--key-file", key)...)
 }
 
 // node runs a script that has the JavaScript SDK's exports in sdk, and a client for the site in s3.
@@ -72,7 +72,8 @@ func TestABrowserUploadsToAPresignedURLAndThroughAForm(t *testing.T) {
 			return
 		}
 		_, _ = fmt.Fprintf(w, `<!doctype html><meta charset="utf-8"><script type="module">
-			const signed = %s, file = new File(['from a browser'], 'é.txt', {type: 'text/plain'}), form = new FormData();
+			const signed = %s, file = new File(['from a browser'], 'é.txt', {type: 'text/plain'});
+			const form = new FormData();
 			Object.entries({...signed.form.fields, file}).forEach(([name, value]) => form.append(name, value));
 			const send = (url, method, body) =>
 				fetch(url, {method, body}).then(r => r.status + ' ' + r.headers.has('ETag'), () => 'blocked');

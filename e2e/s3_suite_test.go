@@ -40,7 +40,7 @@ func TestS3Tests(t *testing.T) {
 	if *s3Tests == "" {
 		t.Skip("no -s3-tests was given")
 	}
-	s := servingS3(t, false, "--s3-region", "here")
+	s := servingS3WithAKey(t, "--s3-region", "here")
 	host, port, _ := strings.Cut(s.address, ":")
 	config := fmt.Sprintf("[DEFAULT]\nhost = %s\nport = %s\nis_secure = False\nssl_verify = False\n[fixtures]\n"+
 		"bucket prefix = t-{random}-\n", host, port)

@@ -156,7 +156,9 @@ func TestAnOwnerHasTheRootAndTheObjectsThatNameNone(t *testing.T) {
 	o := newMemoryOrigin(map[string]string{"dir/plain": ""})
 	o.set("theirs", "", backends.Properties{Metadata: map[string]string{"uid": "7"}})
 	f := newFixture(t, o.reachable)
-	must(f.Create(t.Context(), "a", CreateOptions{Link: &LinkOptions{URL: "s3://bucket"}, Owner: &Owner{UID: 5, GID: 6}}))
+	must(f.Create(t.Context(), "a", CreateOptions{
+		Link: &LinkOptions{URL: "s3://bucket"}, Owner: &Owner{UID: 5, GID: 6},
+	}))
 	for name, uid := range map[string]uint32{".": 5, "dir": 5, "dir/plain": 5, "theirs": 7} {
 		attr := must(f.files("a").Resolve(name))
 		require.Equal(t, Owner{UID: uid, GID: 6}, Owner{UID: attr.UID, GID: attr.GID}, name)

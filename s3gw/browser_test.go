@@ -53,7 +53,9 @@ type posted struct {
 func (s *site) post(p posted) answer {
 	signed := must(s3.NewPresignClient(s.Client).PresignPostObject(s.t.Context(), &s3.PutObjectInput{Bucket: b, Key: k},
 		func(o *s3.PresignPostOptions) {
-			o.Conditions = []any{[]any{"content-length-range", 2, 1 << 20}, []any{"starts-with", "$Content-Type", "text/"}}
+			o.Conditions = []any{
+				[]any{"content-length-range", 2, 1 << 20}, []any{"starts-with", "$Content-Type", "text/"},
+			}
 			if p.expired {
 				o.Expires = -time.Hour
 			}

@@ -62,7 +62,9 @@ func (r *request) applyCORS() error {
 	}
 	r.w.Header().Del(allowOrigin)
 	r.w.Header().Del(exposeHeaders)
-	i := slices.IndexFunc(rules, func(rule engine.CORSRule) bool { return rule.Allows(origin, r.Method, r.preflighted) })
+	i := slices.IndexFunc(rules, func(rule engine.CORSRule) bool {
+		return rule.Allows(origin, r.Method, r.preflighted)
+	})
 	if i >= 0 {
 		r.setHeader(allowOrigin, origin)
 		r.setHeader(allowCredentials, "true")

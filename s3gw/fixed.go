@@ -14,6 +14,8 @@ const (
 	ownerPays    = "<Payer>BucketOwner</Payer>"
 	ownerOwnsAll = "<Rule><ObjectOwnership>BucketOwnerEnforced</ObjectOwnership></Rule>"
 	notPublic    = "<IsPublic>false</IsPublic>"
+	blocked      = "<BlockPublicAcls>true</BlockPublicAcls><IgnorePublicAcls>true</IgnorePublicAcls>" +
+		"<BlockPublicPolicy>true</BlockPublicPolicy><RestrictPublicBuckets>true</RestrictPublicBuckets>"
 )
 
 // absent answers for a setting that no bucket has.

@@ -124,8 +124,10 @@ func (r *request) postObject() error {
 
 func (r *request) answerForm(stored engine.Object) error {
 	fields, etag := r.form.fields, quoted(stored.ETag)
-	if to, err := url.Parse(cmp.Or(fields["success_action_redirect"], fields["redirect"])); err == nil && to.Host != "" {
-		added := "bucket=" + url.QueryEscape(r.bucket) + "&key=" + url.QueryEscape(r.key) + "&etag=" + url.QueryEscape(etag)
+	to, err := url.Parse(cmp.Or(fields["success_action_redirect"], fields["redirect"]))
+	if err == nil && to.Host != "" {
+		added := "bucket=" + url.QueryEscape(r.bucket) + "&key=" + url.QueryEscape(r.key) +
+			"&etag=" + url.QueryEscape(etag)
 		to.RawQuery = strings.TrimPrefix(to.RawQuery+"&"+added, "&")
 		r.setHeader("Location", to.String())
 		return r.reply(http.StatusSeeOther)

@@ -32,7 +32,8 @@ func (f *form) credentials() (credentials, error) {
 	switch {
 	case policy+v4+v2 == "":
 		return anonymous{}, nil
-	case policy != "" && v4 != "" && f.fields["x-amz-algorithm"] == sigV4 && strings.HasSuffix(scope, "/s3/aws4_request"):
+	case policy != "" && v4 != "" && f.fields["x-amz-algorithm"] == sigV4 &&
+		strings.HasSuffix(scope, "/s3/aws4_request"):
 		return formSignature{id, scope, policy, v4}, nil
 	case policy != "" && v2 != "":
 		return legacySignature{f.fields["awsaccesskeyid"], policy, v2}, nil
@@ -58,7 +59,8 @@ func parsePolicy(encoded string) (p policy, err error) {
 	text, err := base64.StdEncoding.DecodeString(encoded)
 	var document map[string]json.RawMessage // Unlike a struct's fields, its keys keep their case.
 	var conditions []json.RawMessage
-	if err != nil || json.Unmarshal(text, &document) != nil || json.Unmarshal(document["expiration"], &p.expires) != nil ||
+	if err != nil || json.Unmarshal(text, &document) != nil ||
+		json.Unmarshal(document["expiration"], &p.expires) != nil ||
 		json.Unmarshal(document["conditions"], &conditions) != nil || len(conditions) == 0 {
 		return p, errBadPolicy
 	}
@@ -126,7 +128,8 @@ func (f *form) checkPolicy(bucket string) (minSize, maxSize int64, err error) {
 	}
 	for name := range f.fields {
 		covered := slices.ContainsFunc(p.conditions, func(c condition) bool { return c.field == name })
-		if !covered && !slices.Contains(unsignedFields, name) && !strings.HasPrefix(name, "x-ignore-") {
+		harmless := strings.HasPrefix(name, "x-ignore-") || strings.HasPrefix(name, checksumPrefix)
+		if !covered && !harmless && !slices.Contains(unsignedFields, name) {
 			return 0, 0, failf(codeAccessDenied, "the form's policy has no condition for the field %.80q", name)
 		}
 	}

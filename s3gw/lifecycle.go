@@ -104,7 +104,8 @@ func (m lifecycleRule) decode() (rule engine.LifecycleRule, err error) {
 		ID: cmp.Or(m.ID, rand.Text()), Disabled: m.Status == "Disabled",
 		Prefix: valueOf(cmp.Or(m.Prefix, filter.Prefix)), BarePrefix: m.Prefix != nil,
 		SmallerThan: valueOf(filter.ObjectSizeLessThan),
-		Days:        valueOf(expires.Days), Date: valueOf(expires.Date), RemovesMarkers: expires.ExpiredObjectDeleteMarker,
+		Days:        valueOf(expires.Days), Date: valueOf(expires.Date),
+		RemovesMarkers: expires.ExpiredObjectDeleteMarker,
 		NoncurrentDays: valueOf(noncurrent).NoncurrentDays, KeepNoncurrent: valueOf(noncurrent).NewerNoncurrentVersions,
 		UploadDays: valueOf(upload).DaysAfterInitiation,
 	}

@@ -78,6 +78,7 @@ var routes = []*route{
 	{"GetBucketAccelerate", "GET", bucket, "accelerate", "", fixed("AccelerateConfiguration", "")},
 	{"GetBucketRequestPayment", "GET", bucket, "requestPayment", "", fixed("RequestPaymentConfiguration", ownerPays)},
 	{"GetBucketOwnershipControls", "GET", bucket, "ownershipControls", "", fixed("OwnershipControls", ownerOwnsAll)},
+	{"GetPublicAccessBlock", "GET", bucket, "publicAccessBlock", "", fixed("PublicAccessBlockConfiguration", blocked)},
 	{"GetBucketPolicyStatus", "GET", bucket, "policyStatus", "", fixed("PolicyStatus", notPublic)},
 
 	{"GetObject", "GET", object, "", forReading, (*request).getObject},
@@ -138,8 +139,8 @@ func (route *route) matches(r *request) bool {
 const echoedHeaders = "tagging-count expiration version-id mp-parts-count request-id id-2 delete-marker"
 
 // knownHeaders is the allow-list of headers that start with x-amz-. Any other might ask for a feature, such as
-// a customer's key or an append, that must not be ignored silently. A header with a list accepts only those values, which
-// describe what the server does anyway, or are only hints about cost.
+// a customer's key or an append, that must not be ignored silently. A header with a list accepts only those values,
+// which describe what the server does anyway, or are only hints about cost.
 var knownHeaders = func() map[string][]string {
 	known := map[string][]string{
 		"acl":              {"private", "bucket-owner-full-control", "bucket-owner-read"},

@@ -90,7 +90,8 @@ func (b *Bucket) Write(ctx context.Context, w backends.Write) (o backends.Entry,
 		delete(u.metadata, folderFlag)
 	}
 	done, err := u.send(ctx)
-	// Data Lake takes no blocks for a file that its own API made, nor does a blob on which another tool has left blocks.
+	// Data Lake takes no blocks for a file that its own API made, nor does a blob on which another tool has left
+	// blocks.
 	if bloberror.HasCode(err, "BlobOperationNotSupported", bloberror.InvalidBlobOrBlock) &&
 		w.Body.Size() <= largestBlobPut {
 		done, err = u.putWhole(ctx)

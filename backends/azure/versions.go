@@ -9,8 +9,8 @@ import (
 	"github.com/coppicefs/coppice/backends"
 )
 
-// Retention is part of backends.Versioned. The settings are the account's, which few credentials may read, so it goes by
-// the answers to writes and deletes.
+// Retention is part of backends.Versioned. The settings are the account's, which few credentials may read, so it goes
+// by the answers to writes and deletes.
 func (b *Bucket) Retention(context.Context) (backends.Retention, error) {
 	return backends.Retention{
 		Versions: b.versioned.Load(),

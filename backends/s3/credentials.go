@@ -101,7 +101,8 @@ type explained struct {
 // credentialsError is a failure that has been classified already.
 type credentialsError struct{ error }
 
-// Retrieve is part of aws.CredentialsProvider. A source that has worked before, and now does not answer, may work again.
+// Retrieve is part of aws.CredentialsProvider. A source that has worked before, and now does not answer, may work
+// again.
 func (e *explained) Retrieve(ctx context.Context) (aws.Credentials, error) {
 	found, err := e.source.Retrieve(ctx)
 	status := statusOf(err)

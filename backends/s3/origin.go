@@ -143,11 +143,15 @@ func (b *Bucket) tags(ctx context.Context, key string) (string, error) {
 // Read is part of backends.Origin. It names an old version only when it must, since that takes another permission.
 func (b *Bucket) Read(ctx context.Context, o backends.Entry, offset int64, p []byte) error {
 	_, err := b.read(ctx, o, "", offset, p)
-	if !errors.Is(err, backends.ErrCondition) || o.VersionID == "" {
+	if !errors.Is(err, backends.ErrCondition) {
 		return err
 	}
-	if _, old := b.read(ctx, o, o.VersionID, offset, p); !backends.Permanent(old) {
-		return old
+	id, oldErr := b.versionIDOf(ctx, o)
+	if oldErr == nil {
+		_, oldErr = b.read(ctx, o, id, offset, p)
+	}
+	if !backends.Permanent(oldErr) {
+		return oldErr
 	}
 	return err
 }

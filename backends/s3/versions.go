@@ -80,3 +80,23 @@ func (b *Bucket) DeleteVersion(ctx context.Context, v backends.OldVersion) error
 	})
 	return b.classify(err)
 }
+
+// versionIDOf returns the id of an object that has been replaced. A listing gives none, so it may have to be looked for
+// among the key's latest versions.
+func (b *Bucket) versionIDOf(ctx context.Context, o backends.Entry) (string, error) {
+	if o.VersionID != "" {
+		return o.VersionID, nil
+	}
+	out, err := b.client().ListObjectVersions(ctx, &s3.ListObjectVersionsInput{
+		Bucket: &b.config.Bucket, Prefix: b.key(o.Key), EncodingType: types.EncodingTypeUrl,
+	})
+	if err != nil {
+		return "", b.classify(err)
+	}
+	for _, v := range out.Versions { // The key's own come first, so a longer key's are reached only if none matches.
+		if version(v.ETag) == o.Version && v.VersionId != nil {
+			return *v.VersionId, nil
+		}
+	}
+	return "", backends.ErrCondition
+}

@@ -174,15 +174,17 @@ func writeTraits(m map[string]string, t, defaults *record.Traits) {
 	if typeOf(t) == syscall.S_IFLNK {
 		update(gcsfuseTarget, t.GetTarget())
 	} else if len(m[gcsfuseTarget]) <= maxTargetBytes { // With a longer target, a link shows as an empty file.
-		maps.DeleteFunc(m, func(name, _ string) bool { return name == gcsfuseTarget || slices.Contains(symlinkFlags, name) })
+		delete(m, gcsfuseTarget)
+		maps.DeleteFunc(m, func(name, _ string) bool { return slices.Contains(symlinkFlags, name) })
 	}
 
-	// s3fs always writes a mode, and rclone writes only a time unless it is asked for more.
-	onlyTime := m[mtimeName] != "" && m[modeName] == ""
+	// s3fs always writes a mode, and rclone writes only a time unless it is asked for more. s3cmd needs neither.
+	onlyTime := m[mtimeName]+m[s3cmdAttrs] != "" && m[modeName] == ""
 	if _, base := parseMode(m[modeName], isDir); base == 8 || onlyTime {
 		mode = strconv.FormatUint(uint64(t.GetMode()), 8)
 	}
-	atDefaults := t.GetMode() == defaults.GetMode() && t.GetUid() == defaults.GetUid() && t.GetGid() == defaults.GetGid()
+	atDefaults := t.GetMode() == defaults.GetMode() && t.GetUid() == defaults.GetUid() &&
+		t.GetGid() == defaults.GetGid()
 	if !onlyTime || !atDefaults || m[uidName]+m[gidName] != "" {
 		m[modeName], m[uidName], m[gidName] = mode, uid, gid
 	}

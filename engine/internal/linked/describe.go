@@ -34,7 +34,9 @@ func (ld *Loader) describe(ctx context.Context, ino filesys.Ino) error {
 	if err := ld.describing.lock(ctx, ino); err != nil {
 		return err
 	}
-	object, err := get(ld.tree(), func(v filesys.View) (*record.Plain, error) { return linkfs.ProvisionalObject(v, ino) })
+	object, err := get(ld.tree(), func(v filesys.View) (*record.Plain, error) {
+		return linkfs.ProvisionalObject(v, ino)
+	})
 	inodes := []filesys.Ino{ino}
 	if object != nil && !linkfs.IsFolder(object.GetKey()) {
 		ld.noteWant(wantsAttrs)

@@ -97,7 +97,7 @@ func TestEachToolsMetadataIsReadAndKeepsItsForm(t *testing.T) {
 		},
 		"s3cmd": {
 			metadata{s3cmdAttrs: "atime:1/gid:0/gname:root/md5:abc/mode:33152/mtime:1700000000/uid:0/uname:root"},
-			metadata{s3cmdAttrs: "atime:1/gid:8/mode:33256/mtime:1800000000/uid:9"}, 0o600,
+			metadata{s3cmdAttrs: "atime:1/gid:8/mode:33256/mtime:1800000000/uid:9", "mode": "100750"}, 0o600,
 		},
 	} {
 		l, before := new(Link), backends.Properties{Metadata: c.before}

@@ -11,8 +11,8 @@ import (
 )
 
 // Each page of a listing names the next, so a listing would take a round trip for each. A large one is therefore cut
-// into spans of keys, which are listed at once. The cuts are guessed from the last page. A bad guess costs time, but the
-// spans always join up.
+// into spans of keys, which are listed at once. The cuts are guessed from the last page. A bad guess costs time, but
+// the spans always join up.
 const (
 	spansAtOnce  = 8
 	pagesPerSpan = 8

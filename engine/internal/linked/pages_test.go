@@ -36,7 +36,8 @@ func TestCutsRiseFromAPagesLastKeyAndStayInItsFolder(t *testing.T) {
 				continue
 			}
 			name, inside := strings.CutPrefix(cut, "dir/")
-			require.True(t, inside && utf8.ValidString(cut) && cut > cuts[i-1] && !strings.Contains(name, "/"), "%q", cuts)
+			require.Greater(t, cut, cuts[i-1])
+			require.True(t, inside && utf8.ValidString(cut) && !strings.Contains(name, "/"), "%q", cuts)
 		}
 	}
 	require.Positive(t, guesses)

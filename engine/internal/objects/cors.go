@@ -20,7 +20,8 @@ type CORSRule struct {
 // Allows reports whether the rule covers a request.
 func (r CORSRule) Allows(origin, method string, headers []string) bool {
 	isRefused := func(header string) bool { return !matchesAny(r.Headers, header) }
-	return matchesAny(r.Origins, origin) && slices.Contains(r.Methods, method) && !slices.ContainsFunc(headers, isRefused)
+	return matchesAny(r.Origins, origin) && slices.Contains(r.Methods, method) &&
+		!slices.ContainsFunc(headers, isRefused)
 }
 
 func matchesAny(patterns []string, text string) bool {

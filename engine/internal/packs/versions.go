@@ -30,8 +30,8 @@ type purger struct {
 	warning string
 }
 
-// RetentionWarning says what the bucket keeps of the store's garbage, and how to stop that. It is empty if nothing stays,
-// and until the first purge.
+// RetentionWarning says what the bucket keeps of the store's garbage, and how to stop that. It is empty if nothing
+// stays, and until the first purge.
 func (s *Store) RetentionWarning() string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
