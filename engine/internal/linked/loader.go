@@ -367,6 +367,9 @@ func (ld *Loader) listed(dir filesys.Ino, began check, pages int, whole bool) {
 func (ld *Loader) refreshNeighbours(dir filesys.Ino) {
 	const pathDepth, most = 4, 64
 	n := ld.misses.listings.count() - pathDepth
+	if ld.walk.isUnderWay(ld.link.now()) {
+		n = max(n, pathDepth)
+	}
 	if n <= 0 {
 		return
 	}

@@ -113,7 +113,7 @@ func (ld *Loader) ReadRemote(
 			return nil
 		}
 		ld.noteWant(wantsBytes)
-		if ld.misses.reads.near(ino) {
+		if ld.misses.reads.near(ino) || ld.walk.isUnderWay(l.now()) {
 			ld.fetchAround(ino)
 		}
 	}

@@ -17,7 +17,7 @@ import (
 
 const (
 	// A program that has read dirsBeforePrefetch directories in a row is walking.
-	dirsBeforePrefetch = 3
+	dirsBeforePrefetch = 2
 	// dirsAhead is the most directories that are prepared ahead of it.
 	dirsAhead = 12
 	// Of each, the first filesAhead entries are prepared, with at most bytesAhead of their content.
@@ -60,6 +60,13 @@ func (w *walk) wants(now time.Time) want {
 		return wantsNames
 	}
 	return w.want
+}
+
+// isUnderWay reports whether a program has just read several directories.
+func (w *walk) isUnderWay(now time.Time) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return now.Sub(w.last) <= burstWindow && len(w.entered) >= dirsBeforePrefetch
 }
 
 // Reading is part of linkfs.Freshness. It does not wait.

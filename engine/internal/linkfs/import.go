@@ -7,8 +7,6 @@ import (
 	"syscall"
 	"time"
 
-	"google.golang.org/protobuf/proto"
-
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/disk/filesys"
@@ -173,15 +171,17 @@ func (im *Importer) add(f Found, cookie vfs.Cookie) error {
 	n.Written = f.GetModifiedUnixNano()
 	n.Changed, n.Modified = time.Unix(0, n.Written), time.Unix(0, n.Written)
 	setTraits(t, n, f)
-	putSource(t, n.Ino, &record.Source{Object: withoutTraits(f.Plain), Unreadable: f.Unreadable})
-	SetKnown(t, &record.Known{Object: withoutTraits(f.Plain), Inode: uint64(n.Ino), Look: HashTraits(TraitsOf(n.Attr))})
+	object := withoutTraits(f.Plain)
+	putSource(t, n.Ino, &record.Source{Object: object, Unreadable: f.Unreadable})
+	SetKnown(t, &record.Known{Object: object, Inode: uint64(n.Ino), Look: HashTraits(TraitsOf(n.Attr))})
 	return nil
 }
 
 func withoutTraits(o *record.Plain) *record.Plain {
-	o = proto.CloneOf(o)
-	o.Traits = nil
-	return o
+	return &record.Plain{
+		Key: o.GetKey(), Tag: o.GetTag(), VersionId: o.GetVersionId(), Size: o.GetSize(),
+		ModifiedUnixNano: o.GetModifiedUnixNano(),
+	}
 }
 
 func setTraits(t *filesys.Txn, n *filesys.Inode, f Found) {
