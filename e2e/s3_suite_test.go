@@ -21,10 +21,11 @@ var (
 
 // The tests of what is not implemented are left out by these marks, and by these words in their names.
 const (
-	otherMarks = `auth_aws2 bucket_encryption bucket_logging bucket_policy cloud_restore cloud_transition encryption
-		lifecycle_transition sse_s3 storage_class s3website`
-	otherNames = `access_bucket bucket_tagging copy_enc copy_part_enc _usage head_extended logging
-		bucket_owner ownership object_writer policy public restore torrent unordered`
+	otherMarks = `auth_aws2 bucket_logging bucket_policy cloud_restore cloud_transition lifecycle_transition s3website`
+	otherNames = `access_bucket bucket_tagging _usage head_extended logging bucket_owner ownership object_writer
+		bucket_policy set_policy public restore torrent unordered kms sse_c sse-c encrypted_transfer encryption_key
+		enc_conflict get_bucket_encryption delete_bucket_encryption cors_presigned_get_object_v2
+		cors_presigned_put_object_v2 tenant_v2 transition`
 	// The tests that wait for objects to expire need a server whose days last a few seconds.
 	waitsForExpiry = "not (lifecycle and expiration and not header and not days0)"
 )
