@@ -125,7 +125,12 @@ func (s linkedSite) folders() {
 		s.store.url(s.prefix), s.store.url(s.prefix+"/"))
 	require.Equal(s.t, "1", s.sh("coppice ls --json | grep -c '\"name\"'"))
 	s.sh("rm m/a/deep/x; mv m/b m/e; chmod 700 m/c; coppice flush; rmdir m/c; coppice flush")
-	require.Equal(s.t, map[string]string{"a/deep/": "", "e/": ""}, s.contents())
+	if s.store.scheme != "azblob" {
+		require.Equal(s.t, map[string]string{"a/deep/": "", "e/": ""}, s.contents())
+		return
+	}
+	require.Equal(s.t, map[string]string{"a/deep": "", "e": ""}, s.contents())
+	require.Equal(s.t, "true", s.get("e").metadata["hdi_isfolder"])
 }
 
 func (s linkedSite) encoded() {

@@ -140,6 +140,7 @@ func TestOutsideChangesShowWithinTheRefreshTime(t *testing.T) {
 		require.Equal(t, "newer", get(f.s, "d/changed"))
 		require.ErrorContains(t, f.Refresh(t.Context(), "b"), "is a branch")
 
+		synctest.Wait() // The last read has started to prefetch its neighbours.
 		f.origin.cost()
 		time.Sleep(time.Hour)
 		requests, _, _ := f.origin.cost()

@@ -134,11 +134,11 @@ func (r *request) getEncryption() error {
 }
 
 func (r *request) putEncryption() error {
-	var message encryptionConfiguration
-	if err := r.readXML(&message, maxSetting, false); err != nil {
+	if err := r.objects.Writable(); err != nil {
 		return err
 	}
-	if err := r.objects.Writable(); err != nil {
+	var message encryptionConfiguration
+	if err := r.readXML(&message, maxSetting, false); err != nil {
 		return err
 	}
 	if message.Algorithm != aes256 {

@@ -1,7 +1,11 @@
 package node
 
 import (
+	"crypto/hmac"
+	"crypto/sha1"
+	"encoding/base64"
 	"io"
+	"mime/multipart"
 	"net/http"
 	"strings"
 	"testing"
@@ -62,8 +66,27 @@ func s3Route(line, body string, headers ...string) route {
 			answer, status := s.askS3(token, tenant, line, body, headers...)
 			require.NotEqual(s.t, http.StatusNotImplemented, status, line)
 			return answer, status == http.StatusForbidden ||
-				status == http.StatusNotFound && (answer == "" || strings.Contains(answer, "NoSuchBucket"))
+				status == http.StatusNotFound && (answer == "" || strings.Contains(answer, ">NoSuchBucket<"))
 		}}
+}
+
+// postForm tries to replace an object through a form, which it signs with SigV2.
+func postForm(s *site, token, tenant string) (string, bool) {
+	policy := base64.StdEncoding.EncodeToString([]byte(`{"expiration": "2999-01-01T00:00:00Z",
+		"conditions": [{"bucket": "secret-files"}, {"key": "hidden"}]}`))
+	id, secret := engine.KeyPair(token)
+	signature := hmac.New(sha1.New, []byte(secret))
+	signature.Write([]byte(policy))
+	var body strings.Builder
+	form := multipart.NewWriter(&body)
+	for _, field := range [][2]string{
+		{"key", "hidden"}, {"policy", policy}, {"AWSAccessKeyId", strings.TrimSuffix(id+"."+tenant, ".")},
+		{"signature", base64.StdEncoding.EncodeToString(signature.Sum(nil))}, {"file", "new"},
+	} {
+		require.NoError(s.t, form.WriteField(field[0], field[1]))
+	}
+	require.NoError(s.t, form.Close())
+	return s3Route("POST /secret-files", body.String(), "Content-Type", form.FormDataContentType()).try(s, "", "")
 }
 
 var s3Routes = map[string]route{
@@ -84,18 +107,44 @@ var s3Routes = map[string]route{
 	"ListMultipartUploads": s3Route("GET /secret-files?uploads", ""),
 	"DeleteObjects": s3Route("POST /secret-files?delete",
 		"<Delete><Object><Key>absent</Key></Object></Delete>"),
-	"GetObject":           s3Route("GET /secret-files/hidden", ""),
-	"HeadObject":          s3Route("HEAD /secret-files/hidden", ""),
-	"GetObjectAttributes": s3Route("GET /secret-files/hidden?attributes", "", "x-amz-object-attributes", "ETag"),
-	"PutObject":           s3Route("PUT /secret-files/hidden", "new"),
-	"CopyObject":          s3Route("PUT /secret-files/copy", "", "x-amz-copy-source", "secret-files/hidden"),
-	"DeleteObject":        s3Route("DELETE /secret-files/absent", ""),
-	"GetObjectTagging":    s3Route("GET /secret-files/hidden?tagging", ""),
-	"PutObjectTagging":    s3Route("PUT /secret-files/hidden?tagging", "<Tagging><TagSet/></Tagging>"),
-	"DeleteObjectTagging": s3Route("DELETE /secret-files/hidden?tagging", ""),
-	"GetObjectRetention":  s3Route("GET /secret-files/hidden?retention", ""),
-	"PutObjectRetention":  s3Route("PUT /secret-files/hidden?retention", "<Retention/>"),
-	"GetObjectLegalHold":  s3Route("GET /secret-files/hidden?legal-hold", ""),
+	"GetBucketCors":              s3Route("GET /secret-files?cors", ""),
+	"GetBucketLifecycle":         s3Route("GET /secret-files?lifecycle", ""),
+	"GetBucketAcl":               s3Route("GET /secret-files?acl", ""),
+	"GetBucketEncryption":        s3Route("GET /secret-files?encryption", ""),
+	"GetBucketPolicy":            s3Route("GET /secret-files?policy", ""),
+	"GetBucketTagging":           s3Route("GET /secret-files?tagging", ""),
+	"GetBucketWebsite":           s3Route("GET /secret-files?website", ""),
+	"GetBucketReplication":       s3Route("GET /secret-files?replication", ""),
+	"GetBucketLogging":           s3Route("GET /secret-files?logging", ""),
+	"GetBucketNotification":      s3Route("GET /secret-files?notification", ""),
+	"GetBucketAccelerate":        s3Route("GET /secret-files?accelerate", ""),
+	"GetBucketRequestPayment":    s3Route("GET /secret-files?requestPayment", ""),
+	"GetBucketOwnershipControls": s3Route("GET /secret-files?ownershipControls", ""),
+	"GetPublicAccessBlock":       s3Route("GET /secret-files?publicAccessBlock", ""),
+	"GetBucketPolicyStatus":      s3Route("GET /secret-files?policyStatus", ""),
+	"PutBucketCors": s3Route("PUT /secret-files?cors",
+		"<C><CORSRule><AllowedOrigin>*</AllowedOrigin><AllowedMethod>GET</AllowedMethod></CORSRule></C>"),
+	"PutBucketLifecycle": s3Route("PUT /secret-files?lifecycle",
+		"<C><Rule><Filter/><Status>Enabled</Status><Expiration><Days>9</Days></Expiration></Rule></C>"),
+	"DeleteBucketCors":      s3Route("DELETE /secret-files?cors", ""),
+	"DeleteBucketLifecycle": s3Route("DELETE /secret-files?lifecycle", ""),
+	"PutBucketAcl":          s3Route("PUT /secret-files?acl", "", "x-amz-acl", "private"),
+	"PutBucketEncryption":   s3Route("PUT /secret-files?encryption", ""),
+	"PostObject":            {try: postForm},
+	"GetObjectAcl":          s3Route("GET /secret-files/hidden?acl", ""),
+	"PutObjectAcl":          s3Route("PUT /secret-files/hidden?acl", "", "x-amz-acl", "private"),
+	"GetObject":             s3Route("GET /secret-files/hidden", ""),
+	"HeadObject":            s3Route("HEAD /secret-files/hidden", ""),
+	"GetObjectAttributes":   s3Route("GET /secret-files/hidden?attributes", "", "x-amz-object-attributes", "ETag"),
+	"PutObject":             s3Route("PUT /secret-files/hidden", "new"),
+	"CopyObject":            s3Route("PUT /secret-files/copy", "", "x-amz-copy-source", "secret-files/hidden"),
+	"DeleteObject":          s3Route("DELETE /secret-files/absent", ""),
+	"GetObjectTagging":      s3Route("GET /secret-files/hidden?tagging", ""),
+	"PutObjectTagging":      s3Route("PUT /secret-files/hidden?tagging", "<Tagging><TagSet/></Tagging>"),
+	"DeleteObjectTagging":   s3Route("DELETE /secret-files/hidden?tagging", ""),
+	"GetObjectRetention":    s3Route("GET /secret-files/hidden?retention", ""),
+	"PutObjectRetention":    s3Route("PUT /secret-files/hidden?retention", "<Retention/>"),
+	"GetObjectLegalHold":    s3Route("GET /secret-files/hidden?legal-hold", ""),
 	"PutObjectLegalHold": s3Route("PUT /secret-files/hidden?legal-hold",
 		"<LegalHold><Status>OFF</Status></LegalHold>"),
 	"CreateMultipartUpload": s3Route("POST /secret-files/hidden?uploads", ""),
