@@ -111,3 +111,13 @@ func TestRulesAreCarriedOutInTheBackground(t *testing.T) {
 		require.ErrorIs(t, second(f.o.Describe(ObjectRef{Key: "key"})), ErrNotFound)
 	})
 }
+
+func TestARenamedDirectoryKeepsWhatItWasStoredWith(t *testing.T) {
+	f := newExpiring(t)
+	details := Details{Headers: []Pair{{Name: "x-amz-meta-team", Value: "red"}}}
+	stored := must(storeObject(f.o, NewObject{Key: "dir/", Details: details}, ""))
+	require.NoError(t, rename(f.files("a"), "dir", "moved"))
+	moved := must(f.o.Describe(ObjectRef{Key: "moved/"}))
+	require.Equal(t, details.Headers, moved.Headers)
+	require.Equal(t, stored.ETag, moved.ETag)
+}

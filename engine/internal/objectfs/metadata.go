@@ -96,7 +96,7 @@ func (v View) loadLabelled(ino vfs.Ino) (labelled, error) {
 			return labelled{}, err
 		}
 	}
-	if !stored || l.label.GetWritten() != l.Written {
+	if !stored || !l.IsDir() && l.label.GetWritten() != l.Written { // A directory has no content to change.
 		l.label = defaultLabel(&l.Inode)
 	}
 	return l, nil
