@@ -57,9 +57,11 @@ func (w *world) alone(t *testing.T, url string, adjust ...func(*Options)) *fixtu
 	return f
 }
 
+// holds reports whether an object has either half of the text, since a frame or a pack may end in the other half.
 func (b *memoryBucket) holds(text string) bool {
+	head, tail := []byte(text[:len(text)/2]), []byte(text[len(text)/2:])
 	for _, o := range b.list("") {
-		if bytes.Contains(o.content, []byte(text)) {
+		if bytes.Contains(o.content, head) || bytes.Contains(o.content, tail) {
 			return true
 		}
 	}
