@@ -17,8 +17,9 @@ const (
 	// opCost is what each change counts for against the credit, besides its data.
 	opCost = 1 << 10
 	// keptFile is the size of a file up to which its writes stay in memory. The kernel caches the whole pages of larger
-	// ones.
-	keptFile = 1 << 20
+	// ones. So writes that cover parts of pages, as tar's do, stay up to keptUnalignedFile.
+	keptFile, keptUnalignedFile = 1 << 20, 8 << 20
+	pageSize                    = 4096
 	// maxOverwritten is how many cells a device may write before its view is emptied.
 	maxOverwritten = 1 << 15
 )
@@ -182,7 +183,9 @@ const _ = uint(view.MaxWrite - wire.MaxPayload)
 
 // store returns the addresses that stand for a write in the view.
 func (d *delegation) store(t *filesys.Txn, p []byte, offset int64) address.Range {
-	if offset+int64(len(p)) > keptFile {
+	end := offset + int64(len(p))
+	isAligned := offset%pageSize == 0 && end%pageSize == 0
+	if end > keptUnalignedFile || end > keptFile && isAligned {
 		return d.disk.Reserve(len(p))
 	}
 	stored, _ := t.PutData(p) // A view's Put never fails.

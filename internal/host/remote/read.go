@@ -19,8 +19,8 @@ import (
 // for the same pieces of it.
 const cellSize = 32 << 10
 
-// longRead is how much of a file must be left for a reader, to make it worth filling the view again.
-const longRead = 8 << 20
+// manyReads is how many more requests a reader must need for its file, to make it worth filling the view again.
+const manyReads = 64
 
 // piece is the part of an extent that lies in one cell of its file.
 type piece struct {
@@ -75,7 +75,7 @@ func (s *session) readByAddress(conn *connection, d *delegation, c *call) error 
 	if isNear && at.size > view.SmallFile {
 		return errNotLocal
 	}
-	isLong := r.isSequential(offset, n) && at.size-offset > longRead
+	isLong := r.isSequential(offset, n) && at.size-offset > manyReads*n
 	if isLong && d != nil && slices.ContainsFunc(at.pieces, piece.isOwnWrite) {
 		d.forgetAddresses() // Only the server's addresses can be fetched ahead.
 		return errNotLocal
