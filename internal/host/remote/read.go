@@ -76,11 +76,10 @@ func (s *session) readByAddress(conn *connection, d *delegation, c *call) error 
 		return errNotLocal
 	}
 	isLong := r.isSequential(offset, n) && at.size-offset > manyReads*n
-	if isLong && d != nil && slices.ContainsFunc(at.pieces, piece.isOwnWrite) {
-		d.forgetAddresses() // Only the server's addresses can be fetched ahead.
-		return errNotLocal
+	hasOwnWrites := slices.ContainsFunc(at.pieces, piece.isOwnWrite)
+	if !hasOwnWrites {
+		r.readAhead(at.size)
 	}
-	r.readAhead(at.size)
 	p := c.into[:max(0, min(n, at.size-offset))]
 	at.pieces = slices.DeleteFunc(at.pieces, func(pc piece) bool {
 		return pc.To <= offset || pc.From >= offset+int64(len(p))
@@ -94,8 +93,9 @@ func (s *session) readByAddress(conn *connection, d *delegation, c *call) error 
 	}
 	err = filesys.ReadExtents(r, p, offset, extents)
 	if errors.Is(err, view.ErrNotKept) {
-		if d != nil && at.size <= keptFile && slices.ContainsFunc(at.pieces, piece.isOwnWrite) {
-			d.forgetAddresses() // Its neighbours have left memory too, and can be fetched together by their addresses.
+		// Only the server's addresses can be fetched ahead, or together with those of a small file's neighbours.
+		if d != nil && hasOwnWrites && (isLong || at.size <= keptFile) {
+			d.forgetAddresses()
 		}
 		return errNotLocal
 	}
