@@ -16,10 +16,14 @@ type (
 	// DiffOptions ask for the Lines that each text file gained and lost, or for a Patch.
 	DiffOptions = history.DiffOptions
 	// DiffVisitor is a struct of functions that receive a diff. Start is called first. Then Change is called with each
-	// PathChange of a files disk, or Range with each offset and length of a block disk.
+	// PathChange of a files disk that Select accepts, or Range with each offset and length of a block disk. End is last.
 	DiffVisitor = history.DiffVisitor
 
-	// MergeOptions name the Base and the side to Prefer, and can make the merge a DryRun.
+	// Tally counts paths that were Added, Removed, Modified or Renamed, and their Bytes.
+	Tally = history.Tally
+
+	// MergeOptions name the Base, and decide conflicts: At some paths, with Markers, or for the side to Prefer. They
+	// can keep the merge to WholeFiles, or make it a DryRun.
 	MergeOptions = history.MergeOptions
 	// Merge says whether a disk was Merged or took a FastForward, from which Base, where it was Saved first, and with
 	// what Changes and Conflicts.
@@ -57,10 +61,10 @@ func (a *Access) Diff(ctx context.Context, from, to Ref, opts DiffOptions, visit
 	return a.engine.history.Diff(ctx, a.caller, from, to, opts, visit)
 }
 
-// Merge gives a disk what another state has changed since their base, in one step that shares the data. If there are
-// conflicts and no side is preferred, it changes nothing and returns them with no error. A block disk only
-// fast-forwards. The files that the merge changes get its time. If it replaces a file that is open for writing, that
-// handle fails with ErrStale.
+// Merge gives a disk what another state has changed since their base, in one step that shares the data. Text files
+// merge line by line. If any conflict is left undecided, it changes nothing and returns the conflicts with no error. A
+// block disk only fast-forwards. The files that the merge changes get its time. If it replaces a file that is open for
+// writing, that handle fails with ErrStale.
 func (a *Access) Merge(ctx context.Context, source Ref, disk string, opts MergeOptions) (Merge, error) {
 	done, err := a.engine.history.Merge(ctx, a.caller, source, disk, opts)
 	if done.Saved != (Ref{}) {

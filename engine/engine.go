@@ -27,6 +27,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/objects"
 	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/engine/internal/volume"
+	"github.com/coppicefs/coppice/internal/project"
 )
 
 // Engine is an open data directory. It is also the operator's Access to the default tenant.
@@ -145,7 +146,7 @@ func newEngine(s *store.Store, o Options, leadership *cluster.Leadership) *Engin
 	e.catalog = c
 	e.history = history.New(history.Config{
 		Store: s, Catalog: c, Now: o.now, Log: o.Log, ReadOnly: o.ReadOnly,
-		KeepAutomatic: o.KeepAutomatic, ComparisonBytes: o.Memory / 4,
+		KeepAutomatic: o.KeepAutomatic, ComparisonBytes: o.Memory / 4, Advisor: project.Advisor{},
 	})
 	c.Watcher = e.history.Watcher()
 	c.Registry = auth.NewRegistry(auth.Config{Store: s, Reclaimer: c, Now: o.now, Log: o.Log})

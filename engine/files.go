@@ -6,6 +6,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/volume"
 	"github.com/coppicefs/coppice/internal/disk/filesys"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 const (
@@ -82,6 +83,9 @@ func (s *Files) Lookup(dir Ino, name string) (Attr, error) { return s.session.Lo
 
 // Resolve looks up each name of a slash-separated path from the root. It follows no symbolic link.
 func (s *Files) Resolve(path string) (Attr, error) { return s.session.Resolve(path) }
+
+// Paths returns the paths of some inodes, and leaves out those that have none.
+func (s *Files) Paths(inos []Ino) ([]vfs.Path, error) { return s.session.Paths(inos) }
 
 // ReadDir returns up to limit entries that follow the one with the given cookie, newest first, and none at the end. A
 // name that exists throughout a listing is returned exactly once. An entry's Type is zero while only its object in a

@@ -286,12 +286,10 @@ func TestRandomDiffsAndMergesMatchTheModel(t *testing.T) {
 					prefer: []Side{"", Ours, Theirs}[r.IntN(3)], result: map[string]modelNode{},
 				}
 				model.merge(".", false)
-				dry := must(
-					f.Merge(t.Context(), Ref{Disk: from}, into, MergeOptions{Prefer: model.prefer, DryRun: true}),
-				)
+				dry := f.merge(from, into, MergeOptions{Prefer: model.prefer, WholeFiles: true, DryRun: true})
 				require.Equal(t, ours, pictureOf(f.files(into)))
 				began := time.Now()
-				done := must(f.Merge(t.Context(), Ref{Disk: from}, into, MergeOptions{Prefer: model.prefer}))
+				done := must(f.Merge(t.Context(), Ref{Disk: from}, into, MergeOptions{Prefer: model.prefer, WholeFiles: true}))
 				require.Equal(t, dry.Changes, done.Changes)
 				var conflicts []string
 				for _, c := range done.Conflicts {
@@ -317,6 +315,49 @@ func TestRandomDiffsAndMergesMatchTheModel(t *testing.T) {
 			require.Empty(t, f.damage())
 		})
 	}
+}
+
+// The model knows only whole files. So a merge may differ from it where it has a conflict, and at hard links.
+func TestRandomMergesByLineDifferFromTheModelOnlyAtConflictsAndLinks(t *testing.T) {
+	for seed := range uint64(*mergeSeeds) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			r, f := rand.New(rand.NewPCG(seed, 9)), newFixture(t)
+			a := f.create("a")
+			scramble(r, a, 10+r.IntN(40))
+			base, b := pictureOf(a), f.branch("a", "b")
+			scramble(r, a, r.IntN(16))
+			scramble(r, b, r.IntN(16))
+			ours, theirs := pictureOf(a), pictureOf(b)
+			model := &modelMerge{
+				base: base, ours: ours, theirs: theirs, prefer: []Side{Ours, Theirs}[r.IntN(2)],
+				result: map[string]modelNode{},
+			}
+			model.merge(".", false)
+			done := f.merge("b", "a", MergeOptions{Prefer: model.prefer, Markers: r.IntN(2) == 0})
+			require.True(t, done.Merged)
+			if done.Saved != (Ref{}) { // A merge that changes nothing syncs nothing.
+				f.crash()
+			}
+			merged := pictureOf(f.files("a"))
+			require.ElementsMatch(t, slices.Collect(maps.Keys(model.result)), slices.Collect(maps.Keys(merged)))
+			for name, is := range merged {
+				if is.modelNode != model.result[name] && !slices.Contains(model.conflicts, name) {
+					require.True(t, ours.isLinked(name) || theirs.isLinked(name), name)
+					require.True(t, merged.isLinked(name), name)
+				}
+			}
+			require.Empty(t, f.damage())
+		})
+	}
+}
+
+func (p picture) isLinked(name string) bool {
+	for other, n := range p {
+		if other != name && n.ino == p[name].ino {
+			return true
+		}
+	}
+	return false
 }
 
 // Each disk changes only a file of its own, so whatever the order of merges, each must give the later of two versions,

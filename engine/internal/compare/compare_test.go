@@ -17,11 +17,12 @@ import (
 	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/internal/disk/filesys/fstest"
 	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/internal/project"
 	"github.com/coppicefs/coppice/vfs"
 )
 
 func hostOf(fs *fstest.FS) compare.Host {
-	return compare.Host{Trees: fs.Trees, Spend: func(int64) error { return nil }}
+	return compare.Host{Trees: fs.Trees, Spend: func(int64) error { return nil }, Advisor: project.Advisor{}}
 }
 
 func stateOf(fs *fstest.FS) *compare.State { return hostOf(fs).Frozen(fs.Tree.Freeze(), fs.Data) }
@@ -50,7 +51,7 @@ func neverOpen(vfs.Ino) bool { return false }
 
 func plan(base, ours, theirs *fstest.FS, prefer compare.Side) *compare.Plan {
 	return fstest.Must(hostOf(base).Plan(compare.Merge{
-		Base: stateOf(base), Ours: stateOf(ours), Theirs: stateOf(theirs), Prefer: prefer,
+		Base: stateOf(base), Ours: stateOf(ours), Theirs: stateOf(theirs), Choices: compare.Choices{Prefer: prefer},
 		IsOpen: neverOpen,
 	}))
 }

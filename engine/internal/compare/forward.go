@@ -20,7 +20,7 @@ const maxOrdered, maxHeldStamps = 1 << 20, 1 << 17
 // ForwardStamps visits the stamps of a fast-forward. A file may be visited twice.
 func (h Host) ForwardStamps(before, after *State, visit func(Stamp) error) error {
 	// The state of a fast-forward cannot read bytes that are in a linked bucket.
-	roles := &roleFinder{state: after, namesOnly: after.Link != 0}
+	roles := &roleFinder{state: after, advisor: h.Advisor, namesOnly: after.Link != 0}
 	var order timeOrder
 	var held []Stamp
 	found := 0

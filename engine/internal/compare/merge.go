@@ -3,27 +3,12 @@ package compare
 import (
 	"cmp"
 
+	"github.com/coppicefs/coppice/internal/disk/advice"
 	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 // This file decides a merge, path by path. A side that has changed a path wins over one that has not. A change of
 // time alone never conflicts. Directories are merged name by name, unless one side has something else at that path.
-
-// Side is one of the two sides of a merge. Ours is the one that the merge changes.
-type Side string
-
-// The sides.
-const (
-	Ours   Side = "ours"
-	Theirs Side = "theirs"
-)
-
-// Conflict is a path that both sides have changed, each in its own way. Removing a directory also conflicts with
-// whatever the other side adds to it.
-type Conflict struct {
-	Path         *Path
-	Ours, Theirs Kind
-}
 
 // PlannedChange is what a merge does to one path. Unlike a Change it holds no path as text, since a plan keeps all of
 // its changes at once.
@@ -34,13 +19,19 @@ type PlannedChange struct {
 	Aspects    Aspects
 	// Old and New are zero where the path does not exist.
 	Old, New filesys.Attr
+	// Combined is set for a file that has the changes of both sides.
+	Combined bool
 }
 
 // Merge describes a three-way merge.
 type Merge struct {
 	Base, Ours, Theirs *State
-	// Prefer decides conflicts. With neither side, the plan has no steps if there are any.
-	Prefer Side
+	// Choices decide conflicts. The plan has no steps if any is left undecided.
+	Choices
+	// WholeFiles never combines two sides' changes to one file.
+	WholeFiles bool
+	// OurName and TheirName are those of the two disks.
+	OurName, TheirName string
 	// DryRun leaves the steps out.
 	DryRun bool
 	// IsOpen reports whether one of our files is open. Such a file is replaced and not rewritten, so that its
@@ -84,6 +75,10 @@ type merger struct {
 	removed   map[filesys.Dentry]PlannedChange
 	resolved  map[*Path]node // what we have at the paths of the base and of theirs
 
+	combined map[ino]*combination    // by their inode
+	groups   map[filesys.Dentry]bool // by our directory and first name; true if the group has been decided as one
+	chosen   map[string]bool         // the paths of Choices that have decided a conflict
+
 	theirRoles   roleFinder
 	bringsOutput bool // A step takes a file of theirs that is not a source.
 }
@@ -99,7 +94,8 @@ func (h Host) Plan(merge Merge) (*Plan, error) {
 		toRemove: map[ino]bool{}, movedDirs: map[ino]bool{},
 		inodeFor: map[ino]*ino{}, used: map[ino]bool{}, namesLost: map[ino]uint32{},
 		removed: map[filesys.Dentry]PlannedChange{}, resolved: map[*Path]node{},
-		theirRoles:   roleFinder{state: merge.Theirs},
+		theirRoles: roleFinder{state: merge.Theirs, advisor: h.Advisor},
+		combined:   map[ino]*combination{}, groups: map[filesys.Dentry]bool{}, chosen: map[string]bool{},
 		theirChanges: &pair{Host: h, a: merge.Base, b: merge.Theirs},
 		ourChanges:   &pair{Host: h, a: merge.Base, b: merge.Ours},
 		sides:        &pair{Host: h, a: merge.Ours, b: merge.Theirs},
@@ -123,12 +119,15 @@ func (h Host) Plan(merge Merge) (*Plan, error) {
 	if err := m.planFrom(position{base: base, ours: ours, theirs: theirs}); err != nil {
 		return nil, err
 	}
+	if err := m.requireChoicesUsed(); err != nil {
+		return nil, err
+	}
 	return m.Plan, m.finish()
 }
 
 // planFrom walks down from the root, and then plans what that walk has queued.
 func (m *merger) planFrom(root position) error {
-	if err := m.mergeDirs(root); err != nil {
+	if _, err := m.decide(root); err != nil {
 		return err
 	}
 	if err := drain(&m.newDirs, m.addDir); err != nil {
@@ -207,6 +206,13 @@ func (m *merger) decide(at position) (remains bool, err error) {
 		return at.ours.exists(), err
 	case effect == otherBase:
 		return m.resolveBothChanged(at)
+	}
+	advised, err := m.advise(at)
+	switch {
+	case err != nil:
+		return false, err
+	case advised.Rule != advice.Usual:
+		return m.follow(at, advised)
 	case at.theirs.IsDir() && at.ours.IsDir():
 		return true, m.mergeDirs(at)
 	case at.theirs.IsDir() && !at.ours.exists() && (at.base.IsDir() || effect == importedFolder):
@@ -241,6 +247,9 @@ func (m *merger) decideWhole(at position) (remains bool, err error) {
 	if canTake {
 		return false, m.take(at)
 	}
+	if combined, err := m.combine(at); combined || err != nil {
+		return true, err
+	}
 	return m.resolveBothChanged(at)
 }
 
@@ -268,26 +277,11 @@ func (m *merger) resolveBothChanged(at position) (remains bool, err error) {
 		m.Agreed = true
 		return at.ours.exists(), nil
 	}
-	theirsWins := m.conflict(at)
+	theirsWins := m.conflict(at, "")
 	if !theirsWins {
 		return at.ours.exists(), nil
 	}
 	return false, m.take(at)
-}
-
-// conflict records a conflict, and reports whether theirs wins it.
-func (m *merger) conflict(at position) bool {
-	did := func(n node) Kind {
-		switch {
-		case !n.exists():
-			return Removed
-		case !at.base.exists():
-			return Added
-		}
-		return Modified
-	}
-	m.Conflicts = append(m.Conflicts, Conflict{at.path, did(at.ours), did(at.theirs)})
-	return m.Prefer == Theirs
 }
 
 // dirsDiffer compares two directories' own attributes. It is true if either node is not a directory.
@@ -326,7 +320,7 @@ func (m *merger) mergeDirAttrs(at position) error {
 		return err
 	}
 	if oursChanged {
-		theirsWins := m.conflict(at)
+		theirsWins := m.conflict(at, "")
 		if !theirsWins {
 			return nil
 		}
@@ -343,7 +337,7 @@ func (m *merger) restoreDir(at position) error {
 	}
 	theirsWins := false
 	if differs && at.base.IsDir() {
-		theirsWins = m.conflict(at)
+		theirsWins = m.conflict(at, "")
 	}
 	if theirsWins {
 		if err := m.ensureDir(dir); err != nil {
@@ -368,6 +362,9 @@ func (m *merger) eachName(p *pair, a, b node, visit func(name string) error) err
 
 func (m *merger) decideTheirChanges(dir position, in *resultDir) error {
 	return m.eachName(m.theirChanges, dir.base, dir.theirs, func(name string) error {
+		if decided, err := m.decideGroup(dir, in, name); decided || err != nil {
+			return err
+		}
 		at, err := m.enter(dir, in, name)
 		if err == nil {
 			_, err = m.decide(at)
@@ -387,7 +384,7 @@ func (m *merger) removeDir(dir position) (remains bool, err error) {
 		return false, err
 	}
 	if oursChanged {
-		theirsWins := m.conflict(dir)
+		theirsWins := m.conflict(dir, "")
 		remains = !theirsWins
 	}
 	err = m.eachName(m.sides, dir.ours, node{}, func(name string) error {

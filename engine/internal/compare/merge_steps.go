@@ -208,7 +208,13 @@ func (m *merger) addFile(at position) (err error) {
 	var reused node
 	var differs Aspects
 	if s.inode == nil {
-		if reused, differs, err = m.reusableInode(at); err != nil {
+		if s.combined = m.combined[at.theirs.Ino]; s.combined != nil {
+			differs = Content
+			reused, err = m.inodeToCombineIn(s.combined, at.theirs)
+		} else {
+			reused, differs, err = m.reusableInode(at)
+		}
+		if err != nil {
 			return err
 		}
 		s.inode, m.used[reused.Ino] = new(reused.Ino), true
@@ -241,6 +247,10 @@ func (m *merger) noteFile(at position, reused node, differs Aspects) (err error)
 		delete(m.removed, reused.Dentry)
 		c.Kind, c.From, c.Old, c.Aspects = Renamed, reused.path, reused.Attr, differs
 	}
+	if combined := m.combined[at.theirs.Ino]; combined != nil {
+		c.Combined, c.New.Mode, c.New.Size = true, combined.mode, int64(len(combined.content))
+		c.Aspects = when(c.Kind != Added, Content|when(c.Old.Mode != c.New.Mode, Mode))
+	}
 	m.Changes = append(m.Changes, c)
 	return err
 }
@@ -261,17 +271,31 @@ func (m *merger) reusableInode(at position) (node, Aspects, error) {
 		if err != nil || !available || !losesName && !shared {
 			continue
 		}
-		differs, err := m.sides.aspects(ours, at.theirs)
-		rewritable := ours.Type() == syscall.S_IFREG && differs&Content != 0 && !m.IsOpen(ours.Ino)
-		free := m.namesLost[ours.Ino] == ours.Links
-		switch {
-		case err != nil, free && (differs&Content == 0 || rewritable):
+		if differs, usable, err := m.canStandFor(ours, at.theirs, losesName); usable || err != nil {
 			return ours, differs, err
-		case differs == 0, differs == Time && !losesName:
-			return ours, 0, nil
 		}
 	}
 	return node{}, Content, err
+}
+
+// canStandFor reports whether an inode of ours can become one of theirs, and how it must change.
+func (m *merger) canStandFor(ours, theirs node, losesName bool) (differs Aspects, usable bool, err error) {
+	differs, err = m.sides.aspects(ours, theirs)
+	if err != nil {
+		return 0, false, err
+	}
+	free, err := m.mayRewrite(ours, theirs)
+	rewritable := ours.Type() == syscall.S_IFREG && differs&Content != 0 && !m.IsOpen(ours.Ino)
+	switch {
+	case err != nil, free && (differs&Content == 0 || rewritable):
+		return differs, true, err
+	case differs == 0, differs == Time && !losesName:
+		return 0, true, nil
+	case losesName:
+		return 0, false, nil
+	}
+	usable, err = m.onlyLinkedByThem(ours, theirs)
+	return 0, usable, err
 }
 
 type formerPath struct {
@@ -313,8 +337,8 @@ func (m *merger) finish() (err error) {
 	m.Changes = append(slices.Collect(maps.Values(m.removed)), m.Changes...)
 	m.Changes = sortByPath(m.Changes, func(c PlannedChange) *Path { return c.Path })
 	m.Conflicts = sortByPath(m.Conflicts, func(c Conflict) *Path { return c.Path })
-	if m.DryRun || len(m.Conflicts) > 0 && m.Prefer == "" {
-		m.steps, m.detached = nil, nil
+	if m.DryRun || m.IsBlocked() {
+		m.steps, m.writes, m.detached = nil, nil, nil
 	}
 	err = m.planTimes()
 	for i := 0; i < len(m.steps) && err == nil; i++ {
@@ -327,7 +351,7 @@ func (m *merger) finish() (err error) {
 
 // readSource gives a step all that it copies from their inode.
 func (m *merger) readSource(s *step) (err error) {
-	s.pattern, err = m.pattern(s.ours, s.theirs, s.differs)
+	s.pattern, err = m.pattern(s.ours, s.theirs, when(s.combined == nil, s.differs))
 	if err != nil {
 		return err
 	}

@@ -77,7 +77,7 @@ func (m *merger) stepsForOurChanges() (steps []step, err error) {
 	if !m.bringsOutput || len(m.steps) == 0 {
 		return nil, nil
 	}
-	err = m.eachChangedFile(m.Base, &roleFinder{state: m.Ours}, func(stamp Stamp) error {
+	err = m.eachChangedFile(m.Base, &roleFinder{state: m.Ours, advisor: m.Advisor}, func(stamp Stamp) error {
 		if stamp.role == programFile {
 			return nil
 		}

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
+	"github.com/coppicefs/coppice/internal/disk/address"
 	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/internal/disk/tree"
 )
@@ -19,10 +20,14 @@ type Plan struct {
 	Conflicts []Conflict
 	// Agreed is set if both sides have made the same change somewhere, which needs no step.
 	Agreed bool
+	Notes  []Note
+	// NewBytes is how much data the plan must store, besides what it shares.
+	NewBytes int64
 
 	detached map[filesys.Dentry]ino // the names to remove before any step
 	steps    []step
-	deepest  int64 // a bound on the depth of the directories that it adds or moves, or zero if there are none
+	writes   []*fileWrite // These follow the steps.
+	deepest  int64        // a bound on the depth of the directories that it adds or moves, or zero if there are none
 
 	// The rest is what the plan depends on in our tree.
 	plannedOn  tree.Ref
@@ -43,6 +48,7 @@ type step struct {
 	pattern  *filesys.Pattern
 	template *objectfs.Template // nil unless the source file was stored as an object
 	stamp    *Stamp
+	combined *combination // replaces the content and the mode of the pattern
 }
 
 // ErrOvertaken means that our tree has changed in a part that the plan depends on.
@@ -103,6 +109,8 @@ type Edits struct {
 	Totals filesys.Totals
 	// Replaced are the inodes that are gone, or whose bytes have changed.
 	Replaced []filesys.Ino
+	// Fresh is the first range that was added to the journal, if any.
+	Fresh address.Range
 }
 
 // ApplyTo carries the plan out on a private copy of our tree. Each step's transaction begins as a copy of like. After
@@ -121,6 +129,7 @@ func (p *Plan) ApplyTo(scratch *tree.Tree, like filesys.Txn) (edits Edits, err e
 		}
 		scratch.Apply(batch)
 		edits.Batch, edits.Totals = append(edits.Batch, batch...), t.Totals
+		edits.Fresh = cmp.Or(edits.Fresh, t.Fresh)
 		return nil
 	})
 	return edits, err
@@ -142,6 +151,11 @@ func (p *Plan) apply(run func(func(*filesys.Txn) error) error) (replaced []files
 		}
 		if s.rewrites() {
 			replaced = append(replaced, s.ours.Ino)
+		}
+	}
+	for _, w := range p.writes {
+		if err := w.apply(run); err != nil {
+			return nil, err
 		}
 	}
 	if p.deepest > 0 {
@@ -171,12 +185,22 @@ func (s step) apply(run func(func(*filesys.Txn) error) error) error {
 		if err := s.edit(t); err != nil || s.stamp == nil {
 			return err
 		}
-		return t.Stamp(*s.inode, t.Now.Add(s.stamp.Delay), s.stamp.Original)
+		stamp := t.Now.Add(s.stamp.Delay)
+		if s.combined != nil { // Neither side has had these bytes.
+			return t.Stamp(*s.inode, stamp, stamp)
+		}
+		return t.Stamp(*s.inode, stamp, s.stamp.Original)
 	})
 }
 
 // edit gives the step's inode its name, its pattern and its metadata as an object.
-func (s step) edit(t *filesys.Txn) error {
+func (s step) edit(t *filesys.Txn) (err error) {
+	if s.combined != nil {
+		if s.pattern, err = s.combined.store(t, *s.pattern); err != nil {
+			return err
+		}
+		return s.editInode(t) // Any ETag of theirs would be wrong.
+	}
 	if err := s.editInode(t); err != nil || s.pattern == nil {
 		return err
 	}

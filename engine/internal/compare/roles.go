@@ -2,12 +2,12 @@ package compare
 
 import (
 	"bytes"
-	"errors"
 	"path"
 	"slices"
 	"strings"
 	"syscall"
 
+	"github.com/coppicefs/coppice/internal/disk/advice"
 	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -16,10 +16,10 @@ import (
 type role uint8
 
 const (
-	sourceFile       role = iota // git tracks it, or nothing marks it as output
+	sourceFile       role = iota // version control tracks it, or nothing marks it as output
 	libraryFile                  // it may have been built here, or be a prebuilt input
 	programFile                  // it is any other compiled file
-	ignoredFile                  // git ignores it
+	ignoredFile                  // version control ignores it
 	intermediateFile             // it is an object file, or is in a cache directory
 )
 
@@ -38,24 +38,24 @@ const maxKnownDirs = 1 << 16
 
 // roleFinder finds the roles of one state's files.
 type roleFinder struct {
-	state *State
-	// namesOnly keeps it from reading any file's bytes, even those of git's files.
+	state   *State
+	advisor advice.Advisor
+	// namesOnly keeps it from reading any file's bytes, even those that the advisor would.
 	namesOnly bool
 
 	dirs map[ino]*dirRoles
-	git  gitReader
 }
 
 // dirRoles is what a directory, with those above it, says about the files in it.
 type dirRoles struct {
 	path    *Path
 	inCache bool
-	git     gitScope
+	scope   advice.Scope // nil if version control is not asked
 }
 
 func (f *roleFinder) roleOf(file filesys.Attr, at filesys.Dentry) (role, error) {
 	if f.dirs == nil || len(f.dirs) > maxKnownDirs {
-		f.dirs, f.git = map[ino]*dirRoles{}, gitReader{state: f.state}
+		f.dirs = map[ino]*dirRoles{}
 	}
 	dir, err := f.dirRoles(at.Dir)
 	if err != nil {
@@ -66,11 +66,14 @@ func (f *roleFinder) roleOf(file filesys.Attr, at filesys.Dentry) (role, error) 
 	if err != nil || untracked == sourceFile {
 		return sourceFile, err
 	}
-	tracked, err := f.git.tracks(dir.git, filePath)
-	if err != nil || tracked {
-		return sourceFile, err
+	if dir.hasScopeFor(filePath) && dir.scope.Tracks(filePath.String()) {
+		untracked = sourceFile
 	}
-	return untracked, nil
+	return untracked, f.state.Tree().Err()
+}
+
+func (d *dirRoles) hasScopeFor(at *Path) bool {
+	return d.scope != nil && (at == nil || at.length <= advice.MaxPath)
 }
 
 func (f *roleFinder) roleIfUntracked(file filesys.Attr, dir *dirRoles, at *Path) (role, error) {
@@ -78,7 +81,7 @@ func (f *roleFinder) roleIfUntracked(file filesys.Attr, dir *dirRoles, at *Path)
 	switch {
 	case dir.inCache || extension == ".o":
 		return intermediateFile, nil
-	case dir.git.ignores(at, false):
+	case dir.hasScopeFor(at) && dir.scope.Ignores(at.String(), false):
 		return ignoredFile, nil
 	case slices.Contains(libraryExtensions, extension) || isVersionedLibrary(at.name):
 		return libraryFile, nil
@@ -119,26 +122,22 @@ func (f *roleFinder) dirRoles(dir ino) (*dirRoles, error) {
 	if err != nil {
 		return nil, err
 	}
-	if !roles.inCache && dir != filesys.Root {
-		roles.inCache, err = f.state.hasCacheTag(dir)
-		if err != nil {
-			return nil, err
-		}
-	}
-	if !f.namesOnly {
-		roles.git, err = f.git.enter(roles.git, dir, roles.path)
-		if err != nil {
-			return nil, err
-		}
+	entered := f.state.Tree().Node(filesys.Attr{Ino: dir, Mode: syscall.S_IFDIR})
+	roles.inCache = roles.inCache || dir != filesys.Root && entered.Has(cacheTag)
+	if roles.hasScopeFor(roles.path) {
+		roles.scope = roles.scope.Enter(entered, roles.path.String())
 	}
 	f.dirs[dir] = &roles
-	return &roles, nil
+	return &roles, f.state.Tree().Err()
 }
 
 // inheritedRoles returns a directory's path, with what the directories above it say.
 func (f *roleFinder) inheritedRoles(dir ino) (dirRoles, error) {
-	if dir == filesys.Root {
+	if dir == filesys.Root && (f.namesOnly || f.advisor == nil) {
 		return dirRoles{}, nil
+	}
+	if dir == filesys.Root {
+		return dirRoles{scope: f.advisor.NewScope()}, nil
 	}
 	dentries, err := f.state.dentries(dir)
 	if err != nil {
@@ -151,17 +150,5 @@ func (f *roleFinder) inheritedRoles(dir ino) (dirRoles, error) {
 	if err != nil {
 		return dirRoles{}, err
 	}
-	return dirRoles{path: parent.path.join(dentries[0].Name), inCache: parent.inCache, git: parent.git}, nil
-}
-
-func (s *State) hasCacheTag(dir ino) (bool, error) {
-	err := s.Read(func(v filesys.View) error {
-		v.Guard = nil // A linked bucket is not asked for the tag.
-		_, err := v.Lookup(dir, cacheTag)
-		return err
-	})
-	if errors.Is(err, errs.ErrNotFound) {
-		return false, nil
-	}
-	return err == nil, err
+	return dirRoles{path: parent.path.join(dentries[0].Name), inCache: parent.inCache, scope: parent.scope}, nil
 }

@@ -17,6 +17,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/disk/advice"
 	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/internal/disk/tree"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -43,6 +44,7 @@ type State struct {
 	History func(func(filesys.View) error) error
 
 	paths map[ino]*Path // by directory
+	tree  *advice.Tree
 }
 
 // Host is what a comparison needs of the engine, besides its states.
@@ -51,6 +53,8 @@ type Host struct {
 	// Spend accounts for memory that the comparison takes, or with a negative number gives back. An error from it
 	// ends the comparison.
 	Spend func(bytes int64) error
+	// Advisor knows what files mean. Without one, all paths are merged in the same way.
+	Advisor advice.Advisor
 }
 
 // These estimate the memory of a remembered name, a remembered inode, a step of a merge, and an extent.

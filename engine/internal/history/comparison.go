@@ -26,7 +26,7 @@ type comparison struct {
 
 func (h *History) beginComparison(ctx context.Context) (c *comparison, err error) {
 	c = &comparison{history: h, budget: compare.Budget{Limit: h.ComparisonBytes, Large: h.largeComparisons}}
-	c.Host = compare.Host{Trees: h.Store.Trees(), Spend: c.spend}
+	c.Host = compare.Host{Trees: h.Store.Trees(), Spend: c.spend, Advisor: h.Advisor}
 	c.ctx, c.done, err = h.life.BeginCall(ctx)
 	return c, err
 }
@@ -64,11 +64,7 @@ func (c *comparison) pinState(e *catalog.Entry, live bool) (pinnedState, error) 
 	if err := e.Leases.Drain(c.ctx); err != nil {
 		return pinnedState{}, err
 	}
-	var pinned catalog.PinnedTree
-	err := c.history.Catalog.Volumes.RetryCold(func(bool) (err error) {
-		pinned, err = c.history.Catalog.PinTree(e, !live)
-		return err
-	})
+	pinned, err := c.history.pinTreeOf(e, !live)
 	if err != nil {
 		return pinnedState{}, err
 	}
@@ -77,6 +73,15 @@ func (c *comparison) pinState(e *catalog.Entry, live bool) (pinnedState, error) 
 		return pinnedState{c.stateOf(e.Volume, pinned.Root), pinned.Info}, nil
 	}
 	return pinnedState{c.stateOf(pinned.Copy, pinned.Root), pinned.Info}, nil
+}
+
+// pinTreeOf is catalog.PinTree, but waits for whatever the tree lacks.
+func (h *History) pinTreeOf(e *catalog.Entry, keepLink bool) (pinned catalog.PinnedTree, err error) {
+	err = h.Catalog.Volumes.RetryCold(func(bool) (err error) {
+		pinned, err = h.Catalog.PinTree(e, keepLink)
+		return err
+	})
+	return pinned, err
 }
 
 // stateOf returns a state that reads a volume as a session would, and so imports from its linked bucket.

@@ -9,6 +9,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/compare"
 	"github.com/coppicefs/coppice/engine/internal/lifetime"
 	"github.com/coppicefs/coppice/engine/internal/volume"
+	"github.com/coppicefs/coppice/internal/disk/advice"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
 )
@@ -42,10 +43,16 @@ type DiffOptions struct {
 type DiffVisitor struct {
 	// Start is called first. The sizes are those of block disks.
 	Start func(kind catalog.Kind, oldSize, size int64) error
+	// Trees is called next for files disks. Its trees can be read until Diff returns.
+	Trees func(older, newer *advice.Tree)
+	// Select sees each change before its lines are compared. It may alter the change, or report false to skip it.
+	Select func(*PathChange) (bool, error)
 	// Change is called for files disks, directory by directory in order of name.
 	Change func(PathChange) error
 	// Range is called for block disks. It gets, in order, each range that has been written or discarded.
 	Range func(offset, length int64) error
+	// End is called last.
+	End func() error
 }
 
 // Diff visits what differs between two states of one kind.
@@ -96,6 +103,9 @@ func (h *History) diff(ctx context.Context, from, to *catalog.Entry, opts DiffOp
 	} else {
 		err = c.diffFiles(older.State, newer.State, opts, visit)
 	}
+	if err == nil && visit.End != nil {
+		err = visit.End()
+	}
 	if err != nil {
 		return cmp.Or(lifetime.Cause(h.life), err)
 	}
@@ -120,6 +130,9 @@ func (c *comparison) diffFiles(older, newer *compare.State, opts DiffOptions, vi
 			return err
 		}
 	}
+	if visit.Trees != nil {
+		visit.Trees(older.Tree(), newer.Tree())
+	}
 	if visit.Change == nil {
 		return nil
 	}
@@ -127,6 +140,12 @@ func (c *comparison) diffFiles(older, newer *compare.State, opts DiffOptions, vi
 		change := PathChange{
 			Kind: found.Kind, Path: found.Path, From: found.From,
 			Differs: found.Aspects.Names(), Old: found.Old, New: found.New,
+		}
+		if visit.Select != nil {
+			if selected, err := visit.Select(&change); !selected || err != nil {
+				return err
+			}
+			found.Kind, found.Old, found.New = change.Kind, change.Old, change.New
 		}
 		if opts.Lines || opts.Patch {
 			lines, err := compare.DiffLines(older, newer, found)

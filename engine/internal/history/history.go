@@ -1,8 +1,10 @@
 // Package history saves a disk's states, returns to them, and compares and combines them. It has checkpoints, branches,
-// rollbacks, tries, diffs and merges, the resume report, and the background work of periodic checkpoints and expiry.
+// rollbacks, tries, diffs, merges and watches, the resume report, and the background work of periodic checkpoints and
+// expiry.
 //
 // Each of those is one or more changes to the catalog. The package's own state is the timetable of the background work,
-// and the limit on large comparisons. The callers of its methods hold no lock. engine.Access documents them for users.
+// the watches' feeds, and the limit on large comparisons. The callers of its methods hold no lock. engine.Access
+// documents them for users.
 package history
 
 import (
@@ -14,6 +16,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/catalog"
 	"github.com/coppicefs/coppice/engine/internal/lifetime"
 	"github.com/coppicefs/coppice/engine/internal/store"
+	"github.com/coppicefs/coppice/internal/disk/advice"
 )
 
 // Config is what a History needs.
@@ -28,6 +31,8 @@ type Config struct {
 	KeepAutomatic time.Duration
 	// ComparisonBytes is the most memory for one diff or merge.
 	ComparisonBytes int64
+	// Advisor tells merges what files mean.
+	Advisor advice.Advisor
 }
 
 // History is safe for concurrent use.
@@ -35,6 +40,7 @@ type History struct {
 	Config
 	life      *lifetime.Lifetime
 	timetable *timetable
+	feeds     feedTable
 	// largeComparisons admits one large diff, large merge or copy of an image's files at a time.
 	largeComparisons *semaphore.Weighted
 }

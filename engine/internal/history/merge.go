@@ -1,8 +1,12 @@
 package history
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"maps"
+	"path"
+	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/auth"
 	"github.com/coppicefs/coppice/engine/internal/catalog"
@@ -24,10 +28,37 @@ const mergeAttempts = 5
 type MergeOptions struct {
 	// Base defaults to the newest checkpoint that both sides have, by a branch or a merge.
 	Base vfs.Ref
-	// Prefer decides every conflict.
+	// At decides the conflicts at or under some paths. It is an error if one of those has none.
+	At map[string]compare.Side
+	// Markers writes both sides of the other conflicts in text files, as git does.
+	Markers bool
+	// Prefer decides every conflict that is left.
 	Prefer compare.Side
+	// WholeFiles makes a conflict of any file that both sides have changed in different ways.
+	WholeFiles bool
 	// DryRun changes nothing.
 	DryRun bool
+}
+
+// choices checks the options that decide conflicts, and cleans their paths.
+func (o MergeOptions) choices() (compare.Choices, error) {
+	c := compare.Choices{At: map[string]compare.Side{}, Markers: o.Markers, Prefer: o.Prefer}
+	for _, side := range append(slices.Collect(maps.Values(o.At)), cmp.Or(o.Prefer, compare.Ours)) {
+		if side != compare.Ours && side != compare.Theirs {
+			return c, errs.New(errs.ErrInvalid, "%.40q is not a side: use %q or %q", side, compare.Ours, compare.Theirs)
+		}
+	}
+	for typed, side := range o.At {
+		at := path.Clean("./" + typed)
+		if typed == "" || cmp.Or(c.At[at], side) != side {
+			return c, errs.New(errs.ErrInvalid, "the path %.200q is empty, or is given to both sides", typed)
+		}
+		c.At[at] = side
+	}
+	if o.Markers && o.WholeFiles {
+		return c, errs.New(errs.ErrInvalid, "a merge of whole files cannot write conflict markers")
+	}
+	return c, nil
 }
 
 // Merge is the outcome of a merge.
@@ -41,6 +72,8 @@ type Merge struct {
 	// Changes are what the merge does to the disk, or would do. They and the Conflicts are in order of path.
 	Changes   []compare.PlannedChange
 	Conflicts []compare.Conflict
+	// Notes say what else the caller should know, such as where commits have been kept.
+	Notes []compare.Note
 	// FastForward is set, with no Changes, if the disk takes all of the source's state.
 	FastForward bool
 }
@@ -86,6 +119,7 @@ type merger struct {
 	*History
 	caller             *auth.Caller
 	opts               MergeOptions
+	choices            compare.Choices
 	from, into         vfs.Ref
 	source, disk, base *catalog.Entry // The base is nil unless the options name it.
 	// replaceFiles is set once someone has opened a file that a plan was to rewrite in place. Later plans then replace
@@ -95,8 +129,8 @@ type merger struct {
 
 // find checks the options, and looks up the entries that the merge names.
 func (m *merger) find(ctx context.Context) (err error) {
-	if side := m.opts.Prefer; side != "" && side != compare.Ours && side != compare.Theirs {
-		return errs.New(errs.ErrInvalid, "%.40q is not a side: use %q or %q", side, compare.Ours, compare.Theirs)
+	if m.choices, err = m.opts.choices(); err != nil {
+		return err
 	}
 	c, want := m.Catalog, auth.MayWrite
 	if m.opts.DryRun {

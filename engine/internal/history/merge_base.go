@@ -86,8 +86,11 @@ func (f *baseFinder) add(all combinedBase, next pinnedState, bases []*catalog.En
 	if err != nil {
 		return all, err
 	}
-	plan, err := s.Plan(compare.Merge{
-		Base: below.State, Ours: all.State, Theirs: next.State, Prefer: compare.Ours, IsOpen: never,
+	plain := s.Host
+	plain.Advisor = nil // A base is in memory alone, so it can have no new data.
+	plan, err := plain.Plan(compare.Merge{
+		Base: below.State, Ours: all.State, Theirs: next.State, WholeFiles: true, IsOpen: never,
+		Choices: compare.Choices{Prefer: compare.Ours},
 	})
 	if err != nil {
 		return all, err

@@ -22,18 +22,17 @@ var errReplacedByMerge = errs.New(errs.ErrStale, "a merge has replaced the file"
 
 func (m *merger) mergeFiles(s mergeStates, done *Merge) error {
 	plan, err := s.Plan(compare.Merge{
-		Base: s.base.State, Ours: s.ours.State, Theirs: s.theirs.State, Prefer: m.opts.Prefer, DryRun: m.opts.DryRun,
-		IsOpen: m.mustReplace,
+		Base: s.base.State, Ours: s.ours.State, Theirs: s.theirs.State, Choices: m.choices, DryRun: m.opts.DryRun,
+		WholeFiles: m.opts.WholeFiles, OurName: m.into.Disk, TheirName: m.from.Disk, IsOpen: m.mustReplace,
 	})
 	if err != nil {
 		return m.explainFailedPlan(s, err)
 	}
-	done.Changes, done.Conflicts = plan.Changes, plan.Conflicts
+	done.Changes, done.Conflicts, done.Notes = plan.Changes, plan.Conflicts, plan.Notes
 	// A change that both sides made alike must move the base too. Otherwise a later undoing of it would look like no
 	// change.
 	nothingToDo := len(plan.Changes)+len(plan.Conflicts) == 0 && !plan.Agreed
-	undecided := len(plan.Conflicts) > 0 && m.opts.Prefer == ""
-	if !nothingToDo && !undecided && !m.opts.DryRun {
+	if !nothingToDo && !plan.IsBlocked() && !m.opts.DryRun {
 		return m.applyPlan(s, plan, done)
 	}
 	done.Merged = nothingToDo && !m.opts.DryRun
@@ -70,6 +69,9 @@ func (m *merger) explainFailedPlan(s mergeStates, planErr error) error {
 
 func (m *merger) applyPlan(s mergeStates, plan *compare.Plan, done *Merge) error {
 	disk := m.disk
+	if err := disk.Tenant().RequireQuota(journal.UserData, plan.NewBytes); err != nil {
+		return err
+	}
 	source, err := m.checkpointSource(s)
 	if err != nil {
 		return err
@@ -82,6 +84,9 @@ func (m *merger) applyPlan(s mergeStates, plan *compare.Plan, done *Merge) error
 		return err
 	}
 	err = m.Catalog.Change(s.ctx, m.caller, request, func(ch *catalog.Change) error {
+		if err := disk.RequireNoCommitSince(edits.Fresh); err != nil {
+			return err
+		}
 		saved, _, err := m.beginOp(ch, s, source)
 		if err != nil {
 			return err
@@ -129,7 +134,7 @@ func (m *merger) rehearse(plan *compare.Plan) (edits compare.Edits, before tree.
 	}
 	scratch := m.Store.Trees().Open(before)
 	edits, err = plan.ApplyTo(&scratch, filesys.Txn{
-		Totals: disk.Totals(), Now: m.Now(), InUse: disk.InUse, Queues: disk.IsLinkedDisk(),
+		Data: disk.Tenant(), Totals: disk.Totals(), Now: m.Now(), InUse: disk.InUse, Queues: disk.IsLinkedDisk(),
 	})
 	if size := disk.Info().GetSize(); err == nil && size > 0 && scratch.Mapped() > max(size, before.Mapped()) {
 		err = errs.New(errs.ErrNoSpace, "the merge would take disk %q past its size; resize it first", disk.Name())

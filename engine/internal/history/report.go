@@ -147,7 +147,7 @@ func (h *History) tally(ctx context.Context, from, to *catalog.Entry) *Tally {
 			Change: func(c PathChange) error {
 				mu.Lock()
 				defer mu.Unlock()
-				t.count(c)
+				t.Count(c)
 				return nil
 			},
 			Range: func(_, length int64) error {
@@ -170,7 +170,8 @@ func (h *History) tally(ctx context.Context, from, to *catalog.Entry) *Tally {
 	return new(t)
 }
 
-func (t *Tally) count(c PathChange) {
+// Count adds one change.
+func (t *Tally) Count(c PathChange) {
 	switch c.Kind {
 	case compare.Added:
 		t.Added++

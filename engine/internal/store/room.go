@@ -29,3 +29,20 @@ func (s *Store) hostRoom() int64 {
 	}
 	return free - s.hostNeeds()
 }
+
+// unlimited stands for the room in a bucket, whose size nobody knows.
+const unlimited = 1 << 50
+
+// FreeBytes returns about how much more the tenant can store, apart from its quota. While a bucket takes its data, that
+// has no limit. Otherwise the data must fit on the host.
+func (a *Account) FreeBytes() int64 {
+	s := a.store
+	switch {
+	case s.flusher.state().stallError(s.opts.Now()) != nil, a.Bucket != nil && a.BucketIsBehind():
+		return a.Room()
+	case a.HasBucket():
+		return unlimited
+	}
+	free, _ := s.HostFreeBytes() // If the host cannot say, nothing is reported as free.
+	return max(0, free-s.dir.reserve)
+}

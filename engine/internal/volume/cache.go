@@ -105,6 +105,9 @@ func (f *CacheFeed) deliver(cache vfs.Cache) {
 			cache.InvalidateName(n.Ino, n.Name)
 		}
 	}
+	if listener, listens := cache.(vfs.Listener); listens && len(queued) > 0 {
+		listener.Changed(slices.Collect(maps.Keys(queued)))
+	}
 	delivered()
 }
 

@@ -120,10 +120,19 @@ func (v *Volume) prepareToStore(t *filesys.Txn, edit *record.Edit) error {
 	if v.Removed() {
 		return ErrRemoved
 	}
-	if t.Fresh.Len > 0 && t.Fresh.Compare(v.group.frozenAt) < 0 {
-		return errCommitCameFirst
+	if err := v.RequireNoCommitSince(t.Fresh); err != nil {
+		return err
 	}
 	return v.PrepareBatch(edit.GetBatch())
+}
+
+// RequireNoCommitSince fails, so that RetryCold tries again, if a commit has taken some new data for garbage because no
+// tree held it yet. The range may be empty. It needs the barrier.
+func (v *Volume) RequireNoCommitSince(fresh journal.Range) error {
+	if fresh.Len > 0 && fresh.Compare(v.group.frozenAt) < 0 {
+		return errCommitCameFirst
+	}
+	return nil
 }
 
 // PrepareBatch loads and copies the nodes that some edits will change, so that applying the edits cannot fail.

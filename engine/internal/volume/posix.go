@@ -15,16 +15,10 @@ import (
 
 // This file is a session's operations on names and attributes. Package filesys has their rules.
 
-// freeInBucket is reported as free when there is a real bucket, whose size nobody knows.
-const freeInBucket = 1 << 50
-
 // Usage returns what the volume holds, and what more it can take.
 func (s *Session) Usage() (vfs.Usage, error) {
 	v := s.volume
-	free, _ := v.group.Store.HostFreeBytes() // If the host cannot say, nothing is reported as free.
-	if !v.group.Store.InFolder() {
-		free = freeInBucket
-	}
+	free := v.tenant.FreeBytes()
 	if quota := v.tenant.Settings().GetQuota(); quota > 0 {
 		free = max(0, min(free, quota-v.tenant.Used()))
 	}
@@ -80,6 +74,20 @@ func (s *Session) Resolve(path string) (vfs.Attr, error) {
 			}
 		}
 		return s.volume.withImageSize(attr, err)
+	})
+}
+
+// Paths returns the paths of some inodes. It leaves out those that have none.
+func (s *Session) Paths(inos []vfs.Ino) ([]vfs.Path, error) {
+	return read(s.ended, s, func(view filesys.View) (paths []vfs.Path, _ error) {
+		for _, ino := range inos {
+			found, err := view.PathsOf(ino)
+			if err != nil && !errors.Is(err, errs.ErrNotFound) {
+				return nil, err
+			}
+			paths = append(paths, found...)
+		}
+		return paths, nil
 	})
 }
 

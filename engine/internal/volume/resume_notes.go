@@ -213,3 +213,7 @@ func (v *Volume) LastEnding() *record.Ending {
 	}
 	return last
 }
+
+// LastHolder returns who had the last session that ended here, even if the store has been restored since. It needs the
+// volume's lock.
+func (v *Volume) LastHolder() string { return v.resume.GetLast().GetHolder() }

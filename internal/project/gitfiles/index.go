@@ -15,6 +15,8 @@ const MaxPathBytes = 4096
 // Index is the set of paths that a repository tracks. It holds only a hash of each. The zero Index is empty.
 type Index struct {
 	hashes []uint64 // sorted
+	// entries is a digest of each entry's mode, object, flags and path. It is zero unless all of them were read.
+	entries uint64
 }
 
 var seed = maphash.MakeSeed()
@@ -34,13 +36,20 @@ func ReadIndex(r io.Reader, maxPaths int) Index {
 		return Index{}
 	}
 	in.sharesPrefixes = header.Version == 4
+	in.digest.SetSeed(seed)
 	var hashes []uint64
 	for len(hashes) < min(int(header.Count), maxPaths) && in.next() {
 		hashes = append(hashes, maphash.Bytes(seed, in.path))
 	}
 	slices.Sort(hashes)
-	return Index{hashes}
+	if len(hashes) < int(header.Count) {
+		return Index{hashes: hashes}
+	}
+	return Index{hashes, in.digest.Sum64() | 1}
 }
+
+// SameEntries reports whether two indexes are known to stage the same content.
+func (x Index) SameEntries(other Index) bool { return x.entries != 0 && x.entries == other.entries }
 
 // Len returns the number of paths.
 func (x Index) Len() int { return len(x.hashes) }
@@ -55,11 +64,14 @@ type indexReader struct {
 	*bufio.Reader
 	sharesPrefixes bool
 	path           []byte // that of the last entry
+	digest         maphash.Hash
 }
 
 // An entry starts with fixedBytes, of which the last two are flags. With extendedFlag, two more bytes follow.
 const (
 	fixedBytes   = 62
+	modeAt       = 24
+	objectAt     = 40 // The flags follow the object's id.
 	extendedFlag = 0x4000
 	lengthMask   = 0xfff
 )
@@ -70,6 +82,8 @@ func (in *indexReader) next() bool {
 	if err != nil {
 		return false
 	}
+	_, _ = in.digest.Write(fixed[modeAt : modeAt+4])
+	_, _ = in.digest.Write(fixed[objectAt:])
 	flags, size := binary.BigEndian.Uint16(fixed[fixedBytes-2:]), fixedBytes
 	if flags&extendedFlag != 0 {
 		size += 2
@@ -89,6 +103,7 @@ func (in *indexReader) next() bool {
 	if len(in.path) > MaxPathBytes || min(len(in.path), lengthMask) != int(flags&lengthMask) {
 		return false
 	}
+	_, _ = in.digest.Write(in.path)
 	if !in.sharesPrefixes { // The entry is padded to a multiple of 8 bytes.
 		_, err = in.Discard((8 - (size+len(rest))%8) % 8)
 	}

@@ -12,7 +12,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/coppicefs/coppice/engine/internal/gitfiles"
+	"github.com/coppicefs/coppice/internal/project/gitfiles"
 )
 
 // repository makes a repository with empty files, and returns its directory and a function that runs git there.

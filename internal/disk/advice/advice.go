@@ -1,0 +1,70 @@
+// Package advice is how a merge learns what files mean. The engine knows only paths and bytes. An Advisor knows of git,
+// package managers and databases, and reads the three states of a merge through this package's Nodes.
+package advice
+
+// Advisor is safe for concurrent use.
+type Advisor interface {
+	// Advise says how to merge a path. It is called for each path that a merge visits, so it must usually be quick.
+	Advise(Place) Advice
+	// Group returns the names in a directory that are only valid together with a given name, or nil if it stands alone.
+	// The first is the one that people know the group by.
+	Group(dir Place, name string) []string
+	// NewScope returns the scope that lies above a state's root.
+	NewScope() Scope
+}
+
+// Place is what each state of a merge has at one path.
+type Place struct {
+	Name               string
+	Base, Ours, Theirs Node
+	// Source is the name of the disk that theirs is a state of.
+	Source string
+	// BothChanged reports whether both sides have changed anything at or under the path. It costs what they changed.
+	BothChanged func() bool
+}
+
+// Rule is a way to merge a path, with all that is under it.
+type Rule int
+
+const (
+	// Usual merges directories name by name, and text files line by line.
+	Usual Rule = iota
+	// KeepOurs changes nothing.
+	KeepOurs
+	// TakeTheirs makes ours the same as theirs.
+	TakeTheirs
+	// Union adds what only theirs has, and never changes or removes anything of ours.
+	Union
+	// Whole is one conflict, unless the two sides are the same.
+	Whole
+	// ByName has a rule of its own for each name in a directory.
+	ByName
+)
+
+// Advice says how to merge a path. The zero Advice is the usual way.
+type Advice struct {
+	Rule Rule
+	// Why explains a Whole's conflict.
+	Why string
+
+	// The rest are for ByName. Below returns the rule of a path that starts at the directory.
+	Below func(path string) Rule
+	// Files are written after the rest of the merge, by their paths from the directory.
+	Files map[string]string
+	// Notes are sentences for whoever asked for the merge.
+	Notes []string
+}
+
+// MaxPath is the length of the longest path that a Scope takes.
+const MaxPath = 4096
+
+// Scope is what version control says about the names in one directory. Paths start at the state's root, whose own path
+// is ".". Scopes that come from one NewScope are for one goroutine.
+type Scope interface {
+	// Enter returns the scope of a directory that is in this one.
+	Enter(dir Node, path string) Scope
+	// Ignores reports whether a pattern excludes a path. A path that is tracked may match too.
+	Ignores(path string, isDir bool) bool
+	// Tracks reports whether a file is under version control.
+	Tracks(path string) bool
+}

@@ -1,0 +1,113 @@
+package project
+
+import (
+	"github.com/coppicefs/coppice/internal/disk/advice"
+	"github.com/coppicefs/coppice/internal/project/gitfiles"
+)
+
+// This file finds what git would ignore and track in a state. A .gitignore file counts even outside a repository.
+
+// These bound the time and the memory that git's files can cost. A file of patterns that would pass a limit is skipped.
+const (
+	maxPatternsInScope  = 4096
+	maxPatternFileBytes = 256 << 10
+	maxPatternBytes     = 2 << 20 // in all files
+	maxPatterns         = 1 << 17 // in all files
+	maxTrackedPaths     = 1 << 20 // in all repositories
+)
+
+// gitScope is what applies to the names in one directory.
+type gitScope struct {
+	read       *gitTotals
+	repository *repository  // the innermost one, or nil
+	patterns   *patternFile // the innermost one, or nil
+	allIgnored bool
+	inGitDir   bool // The directory is a .git, or is in one.
+}
+
+// gitTotals count what has been read from one state.
+type gitTotals struct{ patternBytes, patterns, trackedPaths int }
+
+type repository struct {
+	top    string
+	gitDir advice.Node
+	index  *gitfiles.Index // nil until it is needed
+}
+
+type patternFile struct {
+	gitfiles.Patterns
+	dir     string
+	outer   *patternFile
+	inScope int // the number of patterns in this file and the outer ones
+}
+
+// NewScope is part of advice.Advisor.
+func (Advisor) NewScope() advice.Scope { return gitScope{read: &gitTotals{}} }
+
+func (s gitScope) Ignores(path string, isDir bool) bool {
+	if s.allIgnored {
+		return true
+	}
+	for file := s.patterns; file != nil; file = file.outer {
+		if ignored, matched := file.Match(relativeTo(file.dir, path), isDir); matched {
+			return ignored
+		}
+	}
+	return false
+}
+
+// relativeTo removes a directory's path from the start of a path below it.
+func relativeTo(dir, path string) string {
+	if dir == "." {
+		return path
+	}
+	return path[len(dir)+1:]
+}
+
+func (s gitScope) Enter(dir advice.Node, path string) advice.Scope {
+	if s.inGitDir || lastName(path) == gitDirName {
+		return gitScope{read: s.read, inGitDir: true}
+	}
+	if path != "." {
+		s.allIgnored = s.Ignores(path, true)
+	}
+	if gitDir := dir.Find(gitDirName); gitDir.Exists() { // No outer pattern applies in a repository.
+		s = gitScope{read: s.read, repository: &repository{top: path, gitDir: gitDir}}
+		s = s.withPatterns(gitDir.Find("info/exclude"), path)
+	}
+	if s.allIgnored {
+		return s
+	}
+	return s.withPatterns(dir.Find(".gitignore"), path)
+}
+
+// withPatterns adds a file of patterns for a directory, if that file exists.
+func (s gitScope) withPatterns(file advice.Node, dir string) gitScope {
+	limit := int64(min(maxPatternFileBytes, maxPatternBytes-s.read.patternBytes))
+	if !file.IsFile() || file.Size > limit {
+		return s
+	}
+	s.read.patternBytes += int(file.Size)
+	added := &patternFile{Patterns: gitfiles.ParsePatterns(file.Text(limit)), dir: dir, outer: s.patterns}
+	added.inScope = len(added.Patterns)
+	if added.outer != nil {
+		added.inScope += added.outer.inScope
+	}
+	if added.inScope <= maxPatternsInScope && s.read.patterns+len(added.Patterns) <= maxPatterns {
+		s.read.patterns += len(added.Patterns)
+		s.patterns = added
+	}
+	return s
+}
+
+func (s gitScope) Tracks(path string) bool {
+	repo := s.repository
+	if repo == nil {
+		return false
+	}
+	if repo.index == nil {
+		repo.index = new(gitfiles.ReadIndex(repo.gitDir.Find("index").Open(), maxTrackedPaths-s.read.trackedPaths))
+		s.read.trackedPaths += repo.index.Len()
+	}
+	return repo.index.Has(relativeTo(repo.top, path))
+}

@@ -1,0 +1,69 @@
+package project
+
+import (
+	"maps"
+
+	"github.com/coppicefs/coppice/internal/disk/advice"
+)
+
+// adviseOnInstalls recognizes a directory of installed packages. If each side has installed something else there, no
+// resolver has checked the two sets together, and their files may even overlap. So the directory is one conflict.
+func adviseOnInstalls(at advice.Place) (a advice.Advice, recognized bool) {
+	var installed func(advice.Node) versions
+	switch {
+	case isPipSite(at.Name):
+		installed = pipVersions
+	case at.Name == nodeModules:
+		installed = npmContents
+	case at.Name == "dpkg" && at.Ours.Has("status"):
+		installed = dpkgVersions
+	case isPythonEnvironment(at.Ours):
+		installed = environmentContents
+	default:
+		return a, false
+	}
+	if !at.BothChanged() {
+		return a, true
+	}
+	base, ours, theirs := installed(at.Base), installed(at.Ours), installed(at.Theirs)
+	if !maps.Equal(base, ours) && !maps.Equal(base, theirs) && !maps.Equal(ours, theirs) {
+		a = advice.Advice{
+			Rule: advice.Whole, Why: "each side installed other packages; choose one, and then install again",
+		}
+	}
+	return a, true
+}
+
+func environmentContents(environment advice.Node) versions {
+	found := versions{}
+	for _, site := range pipSitesIn(environment) {
+		maps.Copy(found, pipVersions(environment.Find(site)))
+	}
+	for _, record := range environment.Find("conda-meta").Names() {
+		found[record] = "conda"
+	}
+	return found
+}
+
+// npmRecords are the files in which npm, pnpm and yarn say what they have installed, at any depth.
+var npmRecords = []string{npmLock, ".pnpm/lock.yaml", ".yarn-integrity", ".yarn-state.yml"}
+
+const npmLock = ".package-lock.json"
+
+// npmContents avoids reading each package if the directory has a record of them all.
+func npmContents(site advice.Node) versions {
+	found := versions{}
+	for _, name := range npmRecords {
+		if record := site.Find(name).Text(maxListBytes); record != "" {
+			found[name] = record
+		}
+	}
+	hasRecord := len(found) > 0
+	for _, name := range npmNames(site) {
+		found[name] = ""
+		if !hasRecord {
+			found[name] = npmVersion(site.Find(name))
+		}
+	}
+	return found
+}

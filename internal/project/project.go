@@ -1,0 +1,116 @@
+// Package project knows what a software project's files mean: git's, package managers', caches and databases. The
+// engine has none of that knowledge. It takes this package's Advisor for its merges, and the control API uses the rest
+// to filter and explain diffs.
+//
+// The input is whatever users have stored. So the package bounds what it reads, and treats what it cannot understand as
+// ordinary files.
+package project
+
+import (
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/coppicefs/coppice/internal/disk/advice"
+)
+
+// Advisor is the advice.Advisor of software projects.
+type Advisor struct{}
+
+// Advise is part of advice.Advisor.
+func (Advisor) Advise(at advice.Place) advice.Advice {
+	if at.Ours.IsDir() && at.Theirs.IsDir() {
+		if a, recognized := adviseOnDirectory(at); recognized {
+			return a
+		}
+	}
+	if !isCache(at.Name, at.Ours) || !at.BothChanged() {
+		return advice.Advice{}
+	}
+	// Half of each side's cache might be invalid. Ours is safe, since merged sources are newer than all that it holds.
+	if at.Theirs.Exists() {
+		return advice.Advice{Rule: advice.KeepOurs}
+	}
+	return advice.Advice{Rule: advice.TakeTheirs}
+}
+
+func adviseOnDirectory(at advice.Place) (a advice.Advice, recognized bool) {
+	switch {
+	case isGitDir(at.Ours) && isGitDir(at.Theirs):
+		if at.BothChanged() {
+			a = adviseOnRepository(at)
+		}
+	case isWorktreeDir(at.Ours):
+		if at.BothChanged() {
+			a.Rule = advice.KeepOurs
+		}
+	case isDatabaseDir(at.Ours):
+		if at.BothChanged() {
+			a = advice.Advice{Rule: advice.Whole, Why: "it is a database"}
+		}
+	default:
+		return adviseOnInstalls(at)
+	}
+	return a, true
+}
+
+// cacheTag marks a directory of files that can be made again, such as cargo's target. See bford.info/cachedir.
+const cacheTag = "CACHEDIR.TAG"
+
+var (
+	cacheNames = []string{
+		"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".coverage", ".eslintcache", ".stylelintcache",
+		".vite", ".vite-temp", ".parcel-cache", ".turbo", ".sass-cache", ".cache",
+	}
+	cacheExtensions = []string{".pyc", ".tsbuildinfo"}
+)
+
+func isCache(name string, n advice.Node) bool {
+	// Some tools put the tag in a virtual environment, whose packages are no cache.
+	return slices.Contains(cacheNames, name) || slices.Contains(cacheExtensions, path.Ext(name)) ||
+		n.Has(cacheTag) && !isPythonEnvironment(n)
+}
+
+// databaseMarks are names that mark the directory of PostgreSQL, MySQL, MongoDB, LMDB, or LevelDB and its relatives.
+var databaseMarks = [][]string{
+	{"PG_VERSION", "global"}, {"ibdata1"}, {"WiredTiger"}, {"data.mdb"}, {"CURRENT", "LOCK"},
+}
+
+func isDatabaseDir(dir advice.Node) bool {
+	return slices.ContainsFunc(databaseMarks, func(names []string) bool { return hasAll(dir, names...) })
+}
+
+func hasAll(dir advice.Node, names ...string) bool {
+	return !slices.ContainsFunc(names, func(name string) bool { return !dir.Has(name) })
+}
+
+// logSuffixes end the names of the files that SQLite and DuckDB keep beside a database.
+var logSuffixes = []string{"-wal", "-shm", "-journal", ".wal"}
+
+// Group is part of advice.Advisor. A database is only valid together with its logs.
+func (Advisor) Group(dir advice.Place, name string) []string {
+	database := name
+	for _, suffix := range logSuffixes {
+		if stem, isLog := strings.CutSuffix(name, suffix); isLog {
+			database = stem
+		}
+	}
+	if !dir.Ours.Has(database) {
+		return nil
+	}
+	group, hasLog := []string{database}, database != name
+	for _, suffix := range logSuffixes {
+		group = append(group, database+suffix)
+		hasLog = hasLog || dir.Ours.Has(database+suffix) || dir.Theirs.Has(database+suffix)
+	}
+	if !hasLog || !isDatabaseFile(dir.Ours.Find(database)) {
+		return nil
+	}
+	return group
+}
+
+func isDatabaseFile(file advice.Node) bool {
+	header := make([]byte, 16)
+	n, _ := file.Open().Read(header) // An empty file may be a database that has only its log so far.
+	return file.IsFile() && (n == 0 || string(header) == "SQLite format 3\x00" || string(header[8:12]) == "DUCK")
+}
