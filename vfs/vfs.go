@@ -26,6 +26,7 @@ type FileSystem interface {
 	SetAttr(ino Ino, c AttrChange) (Attr, error)
 	Readlink(ino Ino) (string, error)
 	Forget(ino Ino)
+	Paths(inos []Ino) ([]Path, error)
 
 	Lookup(dir Ino, name string) (Attr, error)
 	ReadDirPage(dir Ino, after Cookie, limit int, withAttrs bool) (DirPage, error)
@@ -75,6 +76,23 @@ type Cache interface {
 	// InvalidateName says that a name in a directory was added, removed or pointed at another inode.
 	InvalidateName(dir Ino, name string)
 }
+
+// Listener is a Cache that also wants to know which of its invalidations were for real changes. The others only
+// guard against changes that it may have missed.
+type Listener interface {
+	Cache
+	// Changed follows the invalidations of its notices, none of which is zero. It must not wait.
+	Changed(notices []Notice)
+}
+
+// Path is one of an inode's paths, and the directory that holds that name. The root's is ".".
+type Path struct {
+	Ino, Dir Ino
+	Path     string
+}
+
+// FileSystem.Paths takes at most MaxPathInodes inodes, and returns at most MaxPaths paths for each.
+const MaxPathInodes, MaxPaths = 32, 8
 
 // Notice tells a cache what to drop: an inode or, if Name is set, one entry of that directory.
 // The zero Notice tells it to drop everything.

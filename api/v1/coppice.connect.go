@@ -77,6 +77,13 @@ const (
 	DiskServiceDiffProcedure = "/coppice.v1.DiskService/Diff"
 	// DiskServiceMergeProcedure is the fully-qualified name of the DiskService's Merge RPC.
 	DiskServiceMergeProcedure = "/coppice.v1.DiskService/Merge"
+	// DiskServiceWatchProcedure is the fully-qualified name of the DiskService's Watch RPC.
+	DiskServiceWatchProcedure = "/coppice.v1.DiskService/Watch"
+	// DiskServiceGetHomeProcedure is the fully-qualified name of the DiskService's GetHome RPC.
+	DiskServiceGetHomeProcedure = "/coppice.v1.DiskService/GetHome"
+	// DiskServiceMeasureSpaceProcedure is the fully-qualified name of the DiskService's MeasureSpace
+	// RPC.
+	DiskServiceMeasureSpaceProcedure = "/coppice.v1.DiskService/MeasureSpace"
 	// DiskServiceBeginTryProcedure is the fully-qualified name of the DiskService's BeginTry RPC.
 	DiskServiceBeginTryProcedure = "/coppice.v1.DiskService/BeginTry"
 	// DiskServiceEndTryProcedure is the fully-qualified name of the DiskService's EndTry RPC.
@@ -153,6 +160,12 @@ type DiskServiceClient interface {
 	// Merge applies to a disk the changes that another state has made since their base, in one step. Conflicts are not
 	// an error: the response lists them, and says that nothing was merged.
 	Merge(context.Context, *MergeRequest) (*MergeResponse, error)
+	// Watch streams each change to the files of a disk, whoever makes it.
+	Watch(context.Context, *WatchRequest) (*connect.ServerStreamForClient[WatchResponse], error)
+	// GetHome says at which path a ref's files expect to be.
+	GetHome(context.Context, *GetHomeRequest) (*GetHomeResponse, error)
+	// MeasureSpace says what removing each disk or checkpoint would free. It costs what they do not share.
+	MeasureSpace(context.Context, *MeasureSpaceRequest) (*MeasureSpaceResponse, error)
 	// BeginTry checkpoints a disk. It sends one message when the try begins, and another when it has ended. If the
 	// stream is closed or the server stops before EndTry is called, the disk is rolled back.
 	BeginTry(context.Context, *BeginTryRequest) (*connect.ServerStreamForClient[BeginTryResponse], error)
@@ -279,6 +292,24 @@ func NewDiskServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 			connect.WithSchema(diskServiceMethods.ByName("Merge")),
 			connect.WithClientOptions(opts...),
 		),
+		watch: connect.NewClient[WatchRequest, WatchResponse](
+			httpClient,
+			baseURL+DiskServiceWatchProcedure,
+			connect.WithSchema(diskServiceMethods.ByName("Watch")),
+			connect.WithClientOptions(opts...),
+		),
+		getHome: connect.NewClient[GetHomeRequest, GetHomeResponse](
+			httpClient,
+			baseURL+DiskServiceGetHomeProcedure,
+			connect.WithSchema(diskServiceMethods.ByName("GetHome")),
+			connect.WithClientOptions(opts...),
+		),
+		measureSpace: connect.NewClient[MeasureSpaceRequest, MeasureSpaceResponse](
+			httpClient,
+			baseURL+DiskServiceMeasureSpaceProcedure,
+			connect.WithSchema(diskServiceMethods.ByName("MeasureSpace")),
+			connect.WithClientOptions(opts...),
+		),
 		beginTry: connect.NewClient[BeginTryRequest, BeginTryResponse](
 			httpClient,
 			baseURL+DiskServiceBeginTryProcedure,
@@ -314,6 +345,9 @@ type diskServiceClient struct {
 	update           *connect.Client[UpdateRequest, UpdateResponse]
 	diff             *connect.Client[DiffRequest, DiffResponse]
 	merge            *connect.Client[MergeRequest, MergeResponse]
+	watch            *connect.Client[WatchRequest, WatchResponse]
+	getHome          *connect.Client[GetHomeRequest, GetHomeResponse]
+	measureSpace     *connect.Client[MeasureSpaceRequest, MeasureSpaceResponse]
 	beginTry         *connect.Client[BeginTryRequest, BeginTryResponse]
 	endTry           *connect.Client[EndTryRequest, EndTryResponse]
 }
@@ -468,6 +502,29 @@ func (c *diskServiceClient) Merge(ctx context.Context, req *MergeRequest) (*Merg
 	return nil, err
 }
 
+// Watch calls coppice.v1.DiskService.Watch.
+func (c *diskServiceClient) Watch(ctx context.Context, req *WatchRequest) (*connect.ServerStreamForClient[WatchResponse], error) {
+	return c.watch.CallServerStream(ctx, connect.NewRequest(req))
+}
+
+// GetHome calls coppice.v1.DiskService.GetHome.
+func (c *diskServiceClient) GetHome(ctx context.Context, req *GetHomeRequest) (*GetHomeResponse, error) {
+	response, err := c.getHome.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// MeasureSpace calls coppice.v1.DiskService.MeasureSpace.
+func (c *diskServiceClient) MeasureSpace(ctx context.Context, req *MeasureSpaceRequest) (*MeasureSpaceResponse, error) {
+	response, err := c.measureSpace.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // BeginTry calls coppice.v1.DiskService.BeginTry.
 func (c *diskServiceClient) BeginTry(ctx context.Context, req *BeginTryRequest) (*connect.ServerStreamForClient[BeginTryResponse], error) {
 	return c.beginTry.CallServerStream(ctx, connect.NewRequest(req))
@@ -514,6 +571,12 @@ type DiskServiceHandler interface {
 	// Merge applies to a disk the changes that another state has made since their base, in one step. Conflicts are not
 	// an error: the response lists them, and says that nothing was merged.
 	Merge(context.Context, *MergeRequest) (*MergeResponse, error)
+	// Watch streams each change to the files of a disk, whoever makes it.
+	Watch(context.Context, *WatchRequest, *connect.ServerStream[WatchResponse]) error
+	// GetHome says at which path a ref's files expect to be.
+	GetHome(context.Context, *GetHomeRequest) (*GetHomeResponse, error)
+	// MeasureSpace says what removing each disk or checkpoint would free. It costs what they do not share.
+	MeasureSpace(context.Context, *MeasureSpaceRequest) (*MeasureSpaceResponse, error)
 	// BeginTry checkpoints a disk. It sends one message when the try begins, and another when it has ended. If the
 	// stream is closed or the server stops before EndTry is called, the disk is rolled back.
 	BeginTry(context.Context, *BeginTryRequest, *connect.ServerStream[BeginTryResponse]) error
@@ -636,6 +699,24 @@ func NewDiskServiceHandler(svc DiskServiceHandler, opts ...connect.HandlerOption
 		connect.WithSchema(diskServiceMethods.ByName("Merge")),
 		connect.WithHandlerOptions(opts...),
 	)
+	diskServiceWatchHandler := connect.NewServerStreamHandlerSimple(
+		DiskServiceWatchProcedure,
+		svc.Watch,
+		connect.WithSchema(diskServiceMethods.ByName("Watch")),
+		connect.WithHandlerOptions(opts...),
+	)
+	diskServiceGetHomeHandler := connect.NewUnaryHandlerSimple(
+		DiskServiceGetHomeProcedure,
+		svc.GetHome,
+		connect.WithSchema(diskServiceMethods.ByName("GetHome")),
+		connect.WithHandlerOptions(opts...),
+	)
+	diskServiceMeasureSpaceHandler := connect.NewUnaryHandlerSimple(
+		DiskServiceMeasureSpaceProcedure,
+		svc.MeasureSpace,
+		connect.WithSchema(diskServiceMethods.ByName("MeasureSpace")),
+		connect.WithHandlerOptions(opts...),
+	)
 	diskServiceBeginTryHandler := connect.NewServerStreamHandlerSimple(
 		DiskServiceBeginTryProcedure,
 		svc.BeginTry,
@@ -686,6 +767,12 @@ func NewDiskServiceHandler(svc DiskServiceHandler, opts ...connect.HandlerOption
 			diskServiceDiffHandler.ServeHTTP(w, r)
 		case DiskServiceMergeProcedure:
 			diskServiceMergeHandler.ServeHTTP(w, r)
+		case DiskServiceWatchProcedure:
+			diskServiceWatchHandler.ServeHTTP(w, r)
+		case DiskServiceGetHomeProcedure:
+			diskServiceGetHomeHandler.ServeHTTP(w, r)
+		case DiskServiceMeasureSpaceProcedure:
+			diskServiceMeasureSpaceHandler.ServeHTTP(w, r)
 		case DiskServiceBeginTryProcedure:
 			diskServiceBeginTryHandler.ServeHTTP(w, r)
 		case DiskServiceEndTryProcedure:
@@ -769,6 +856,18 @@ func (UnimplementedDiskServiceHandler) Diff(context.Context, *DiffRequest, *conn
 
 func (UnimplementedDiskServiceHandler) Merge(context.Context, *MergeRequest) (*MergeResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.DiskService.Merge is not implemented"))
+}
+
+func (UnimplementedDiskServiceHandler) Watch(context.Context, *WatchRequest, *connect.ServerStream[WatchResponse]) error {
+	return connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.DiskService.Watch is not implemented"))
+}
+
+func (UnimplementedDiskServiceHandler) GetHome(context.Context, *GetHomeRequest) (*GetHomeResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.DiskService.GetHome is not implemented"))
+}
+
+func (UnimplementedDiskServiceHandler) MeasureSpace(context.Context, *MeasureSpaceRequest) (*MeasureSpaceResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.DiskService.MeasureSpace is not implemented"))
 }
 
 func (UnimplementedDiskServiceHandler) BeginTry(context.Context, *BeginTryRequest, *connect.ServerStream[BeginTryResponse]) error {

@@ -1670,7 +1670,10 @@ func (x *DroppedAcl) GetMode() uint32 {
 type ListDisksRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Each is KEY or KEY=VALUE, and a disk must have them all.
-	Labels        []string `protobuf:"bytes,1,rep,name=labels,proto3" json:"labels,omitempty"`
+	Labels []string `protobuf:"bytes,1,rep,name=labels,proto3" json:"labels,omitempty"`
+	// The most items to return, or zero for all. The cursor is the next_cursor of the page before.
+	Limit         int32  `protobuf:"varint,2,opt,name=limit,proto3" json:"limit,omitempty"`
+	Cursor        string `protobuf:"bytes,3,opt,name=cursor,proto3" json:"cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1712,9 +1715,25 @@ func (x *ListDisksRequest) GetLabels() []string {
 	return nil
 }
 
+func (x *ListDisksRequest) GetLimit() int32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+func (x *ListDisksRequest) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
+}
+
 type ListDisksResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Disks         []*Disk                `protobuf:"bytes,1,rep,name=disks,proto3" json:"disks,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Disks []*Disk                `protobuf:"bytes,1,rep,name=disks,proto3" json:"disks,omitempty"`
+	// Empty on the last page.
+	NextCursor    string `protobuf:"bytes,2,opt,name=next_cursor,json=nextCursor,proto3" json:"next_cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1756,9 +1775,18 @@ func (x *ListDisksResponse) GetDisks() []*Disk {
 	return nil
 }
 
+func (x *ListDisksResponse) GetNextCursor() string {
+	if x != nil {
+		return x.NextCursor
+	}
+	return ""
+}
+
 type GetDiskRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Also looks for unfinished installs, for up to a second.
+	Installs      bool `protobuf:"varint,2,opt,name=installs,proto3" json:"installs,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1798,6 +1826,13 @@ func (x *GetDiskRequest) GetName() string {
 		return x.Name
 	}
 	return ""
+}
+
+func (x *GetDiskRequest) GetInstalls() bool {
+	if x != nil {
+		return x.Installs
+	}
+	return false
 }
 
 type GetDiskResponse struct {
@@ -2450,7 +2485,10 @@ func (x *DeletedCheckpoint) GetDeletion() *Deletion {
 type ListDeletedRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Each is KEY or KEY=VALUE, and a disk or a checkpoint must have them all.
-	Labels        []string `protobuf:"bytes,1,rep,name=labels,proto3" json:"labels,omitempty"`
+	Labels []string `protobuf:"bytes,1,rep,name=labels,proto3" json:"labels,omitempty"`
+	// The most items to return, or zero for all. The cursor is the next_cursor of the page before.
+	Limit         int32  `protobuf:"varint,2,opt,name=limit,proto3" json:"limit,omitempty"`
+	Cursor        string `protobuf:"bytes,3,opt,name=cursor,proto3" json:"cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2492,12 +2530,28 @@ func (x *ListDeletedRequest) GetLabels() []string {
 	return nil
 }
 
+func (x *ListDeletedRequest) GetLimit() int32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+func (x *ListDeletedRequest) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
+}
+
 // Both lists are in the order of deletion.
 type ListDeletedResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Disks []*DeletedDisk         `protobuf:"bytes,1,rep,name=disks,proto3" json:"disks,omitempty"`
 	// Checkpoints that were deleted separately, from disks that still exist.
-	Checkpoints   []*DeletedCheckpoint `protobuf:"bytes,2,rep,name=checkpoints,proto3" json:"checkpoints,omitempty"`
+	Checkpoints []*DeletedCheckpoint `protobuf:"bytes,2,rep,name=checkpoints,proto3" json:"checkpoints,omitempty"`
+	// Empty on the last page.
+	NextCursor    string `protobuf:"bytes,3,opt,name=next_cursor,json=nextCursor,proto3" json:"next_cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2544,6 +2598,13 @@ func (x *ListDeletedResponse) GetCheckpoints() []*DeletedCheckpoint {
 		return x.Checkpoints
 	}
 	return nil
+}
+
+func (x *ListDeletedResponse) GetNextCursor() string {
+	if x != nil {
+		return x.NextCursor
+	}
+	return ""
 }
 
 type RestoreRequest struct {
@@ -2779,6 +2840,131 @@ func (*PurgeResponse) Descriptor() ([]byte, []int) {
 	return file_api_v1_coppice_proto_rawDescGZIP(), []int{38}
 }
 
+type MeasureSpaceRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A disk, with its checkpoints. Empty means every disk.
+	Disk string `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
+	// If set, measuring stops after this long, and the entries that are left are partial.
+	Timeout *durationpb.Duration `protobuf:"bytes,2,opt,name=timeout,proto3" json:"timeout,omitempty"`
+	// The most items to return, or zero for all. The cursor is the next_cursor of the page before.
+	Limit         int32  `protobuf:"varint,3,opt,name=limit,proto3" json:"limit,omitempty"`
+	Cursor        string `protobuf:"bytes,4,opt,name=cursor,proto3" json:"cursor,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MeasureSpaceRequest) Reset() {
+	*x = MeasureSpaceRequest{}
+	mi := &file_api_v1_coppice_proto_msgTypes[39]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MeasureSpaceRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MeasureSpaceRequest) ProtoMessage() {}
+
+func (x *MeasureSpaceRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[39]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MeasureSpaceRequest.ProtoReflect.Descriptor instead.
+func (*MeasureSpaceRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39}
+}
+
+func (x *MeasureSpaceRequest) GetDisk() string {
+	if x != nil {
+		return x.Disk
+	}
+	return ""
+}
+
+func (x *MeasureSpaceRequest) GetTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.Timeout
+	}
+	return nil
+}
+
+func (x *MeasureSpaceRequest) GetLimit() int32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+func (x *MeasureSpaceRequest) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
+}
+
+type MeasureSpaceResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In order of ref.
+	Entries []*MeasureSpaceResponse_Entry `protobuf:"bytes,1,rep,name=entries,proto3" json:"entries,omitempty"`
+	// Empty on the last page.
+	NextCursor    string `protobuf:"bytes,2,opt,name=next_cursor,json=nextCursor,proto3" json:"next_cursor,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MeasureSpaceResponse) Reset() {
+	*x = MeasureSpaceResponse{}
+	mi := &file_api_v1_coppice_proto_msgTypes[40]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MeasureSpaceResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MeasureSpaceResponse) ProtoMessage() {}
+
+func (x *MeasureSpaceResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[40]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MeasureSpaceResponse.ProtoReflect.Descriptor instead.
+func (*MeasureSpaceResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{40}
+}
+
+func (x *MeasureSpaceResponse) GetEntries() []*MeasureSpaceResponse_Entry {
+	if x != nil {
+		return x.Entries
+	}
+	return nil
+}
+
+func (x *MeasureSpaceResponse) GetNextCursor() string {
+	if x != nil {
+		return x.NextCursor
+	}
+	return ""
+}
+
 type ExportRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Ref           string                 `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
@@ -2788,7 +2974,7 @@ type ExportRequest struct {
 
 func (x *ExportRequest) Reset() {
 	*x = ExportRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[39]
+	mi := &file_api_v1_coppice_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2800,7 +2986,7 @@ func (x *ExportRequest) String() string {
 func (*ExportRequest) ProtoMessage() {}
 
 func (x *ExportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[39]
+	mi := &file_api_v1_coppice_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2813,7 +2999,7 @@ func (x *ExportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportRequest.ProtoReflect.Descriptor instead.
 func (*ExportRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *ExportRequest) GetRef() string {
@@ -2837,7 +3023,7 @@ type ExportResponse struct {
 
 func (x *ExportResponse) Reset() {
 	*x = ExportResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[40]
+	mi := &file_api_v1_coppice_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2849,7 +3035,7 @@ func (x *ExportResponse) String() string {
 func (*ExportResponse) ProtoMessage() {}
 
 func (x *ExportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[40]
+	mi := &file_api_v1_coppice_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2862,7 +3048,7 @@ func (x *ExportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse.ProtoReflect.Descriptor instead.
 func (*ExportResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{40}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *ExportResponse) GetStep() isExportResponse_Step {
@@ -2929,7 +3115,7 @@ type CreateCheckpointRequest struct {
 
 func (x *CreateCheckpointRequest) Reset() {
 	*x = CreateCheckpointRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[41]
+	mi := &file_api_v1_coppice_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2941,7 +3127,7 @@ func (x *CreateCheckpointRequest) String() string {
 func (*CreateCheckpointRequest) ProtoMessage() {}
 
 func (x *CreateCheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[41]
+	mi := &file_api_v1_coppice_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2954,7 +3140,7 @@ func (x *CreateCheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateCheckpointRequest.ProtoReflect.Descriptor instead.
 func (*CreateCheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{41}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *CreateCheckpointRequest) GetDisk() string {
@@ -3031,7 +3217,7 @@ type CreateCheckpointResponse struct {
 
 func (x *CreateCheckpointResponse) Reset() {
 	*x = CreateCheckpointResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[42]
+	mi := &file_api_v1_coppice_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3043,7 +3229,7 @@ func (x *CreateCheckpointResponse) String() string {
 func (*CreateCheckpointResponse) ProtoMessage() {}
 
 func (x *CreateCheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[42]
+	mi := &file_api_v1_coppice_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3056,7 +3242,7 @@ func (x *CreateCheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateCheckpointResponse.ProtoReflect.Descriptor instead.
 func (*CreateCheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{42}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *CreateCheckpointResponse) GetCheckpoint() *Checkpoint {
@@ -3076,14 +3262,17 @@ func (x *CreateCheckpointResponse) GetUnchanged() bool {
 type ListCheckpointsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Empty means every disk.
-	Disk          string `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
+	Disk string `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
+	// The most items to return, or zero for all. The cursor is the next_cursor of the page before.
+	Limit         int32  `protobuf:"varint,2,opt,name=limit,proto3" json:"limit,omitempty"`
+	Cursor        string `protobuf:"bytes,3,opt,name=cursor,proto3" json:"cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListCheckpointsRequest) Reset() {
 	*x = ListCheckpointsRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[43]
+	mi := &file_api_v1_coppice_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3095,7 +3284,7 @@ func (x *ListCheckpointsRequest) String() string {
 func (*ListCheckpointsRequest) ProtoMessage() {}
 
 func (x *ListCheckpointsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[43]
+	mi := &file_api_v1_coppice_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3108,7 +3297,7 @@ func (x *ListCheckpointsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCheckpointsRequest.ProtoReflect.Descriptor instead.
 func (*ListCheckpointsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{43}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *ListCheckpointsRequest) GetDisk() string {
@@ -3118,17 +3307,33 @@ func (x *ListCheckpointsRequest) GetDisk() string {
 	return ""
 }
 
+func (x *ListCheckpointsRequest) GetLimit() int32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+func (x *ListCheckpointsRequest) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
+}
+
 type ListCheckpointsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// By disk, oldest first.
-	Checkpoints   []*Checkpoint `protobuf:"bytes,1,rep,name=checkpoints,proto3" json:"checkpoints,omitempty"`
+	Checkpoints []*Checkpoint `protobuf:"bytes,1,rep,name=checkpoints,proto3" json:"checkpoints,omitempty"`
+	// Empty on the last page.
+	NextCursor    string `protobuf:"bytes,2,opt,name=next_cursor,json=nextCursor,proto3" json:"next_cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListCheckpointsResponse) Reset() {
 	*x = ListCheckpointsResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[44]
+	mi := &file_api_v1_coppice_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3140,7 +3345,7 @@ func (x *ListCheckpointsResponse) String() string {
 func (*ListCheckpointsResponse) ProtoMessage() {}
 
 func (x *ListCheckpointsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[44]
+	mi := &file_api_v1_coppice_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3153,7 +3358,7 @@ func (x *ListCheckpointsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCheckpointsResponse.ProtoReflect.Descriptor instead.
 func (*ListCheckpointsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{44}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *ListCheckpointsResponse) GetCheckpoints() []*Checkpoint {
@@ -3161,6 +3366,13 @@ func (x *ListCheckpointsResponse) GetCheckpoints() []*Checkpoint {
 		return x.Checkpoints
 	}
 	return nil
+}
+
+func (x *ListCheckpointsResponse) GetNextCursor() string {
+	if x != nil {
+		return x.NextCursor
+	}
+	return ""
 }
 
 type CreateBranchRequest struct {
@@ -3181,7 +3393,7 @@ type CreateBranchRequest struct {
 
 func (x *CreateBranchRequest) Reset() {
 	*x = CreateBranchRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[45]
+	mi := &file_api_v1_coppice_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3193,7 +3405,7 @@ func (x *CreateBranchRequest) String() string {
 func (*CreateBranchRequest) ProtoMessage() {}
 
 func (x *CreateBranchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[45]
+	mi := &file_api_v1_coppice_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3206,7 +3418,7 @@ func (x *CreateBranchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateBranchRequest.ProtoReflect.Descriptor instead.
 func (*CreateBranchRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{45}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *CreateBranchRequest) GetSource() string {
@@ -3260,7 +3472,7 @@ type CreateBranchResponse struct {
 
 func (x *CreateBranchResponse) Reset() {
 	*x = CreateBranchResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[46]
+	mi := &file_api_v1_coppice_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3272,7 +3484,7 @@ func (x *CreateBranchResponse) String() string {
 func (*CreateBranchResponse) ProtoMessage() {}
 
 func (x *CreateBranchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[46]
+	mi := &file_api_v1_coppice_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3285,7 +3497,7 @@ func (x *CreateBranchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateBranchResponse.ProtoReflect.Descriptor instead.
 func (*CreateBranchResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{46}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *CreateBranchResponse) GetDisks() []*Disk {
@@ -3307,7 +3519,7 @@ type RollbackRequest struct {
 
 func (x *RollbackRequest) Reset() {
 	*x = RollbackRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[47]
+	mi := &file_api_v1_coppice_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3319,7 +3531,7 @@ func (x *RollbackRequest) String() string {
 func (*RollbackRequest) ProtoMessage() {}
 
 func (x *RollbackRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[47]
+	mi := &file_api_v1_coppice_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3332,7 +3544,7 @@ func (x *RollbackRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackRequest.ProtoReflect.Descriptor instead.
 func (*RollbackRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{47}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *RollbackRequest) GetRef() string {
@@ -3360,7 +3572,7 @@ type RollbackResponse struct {
 
 func (x *RollbackResponse) Reset() {
 	*x = RollbackResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[48]
+	mi := &file_api_v1_coppice_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3372,7 +3584,7 @@ func (x *RollbackResponse) String() string {
 func (*RollbackResponse) ProtoMessage() {}
 
 func (x *RollbackResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[48]
+	mi := &file_api_v1_coppice_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3385,7 +3597,7 @@ func (x *RollbackResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackResponse.ProtoReflect.Descriptor instead.
 func (*RollbackResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{48}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *RollbackResponse) GetTo() *Checkpoint {
@@ -3424,7 +3636,7 @@ type Mount struct {
 
 func (x *Mount) Reset() {
 	*x = Mount{}
-	mi := &file_api_v1_coppice_proto_msgTypes[49]
+	mi := &file_api_v1_coppice_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3436,7 +3648,7 @@ func (x *Mount) String() string {
 func (*Mount) ProtoMessage() {}
 
 func (x *Mount) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[49]
+	mi := &file_api_v1_coppice_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3449,7 +3661,7 @@ func (x *Mount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mount.ProtoReflect.Descriptor instead.
 func (*Mount) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{49}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *Mount) GetRef() string {
@@ -3517,7 +3729,7 @@ type MountRequest struct {
 
 func (x *MountRequest) Reset() {
 	*x = MountRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[50]
+	mi := &file_api_v1_coppice_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3529,7 +3741,7 @@ func (x *MountRequest) String() string {
 func (*MountRequest) ProtoMessage() {}
 
 func (x *MountRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[50]
+	mi := &file_api_v1_coppice_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3542,7 +3754,7 @@ func (x *MountRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MountRequest.ProtoReflect.Descriptor instead.
 func (*MountRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{50}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *MountRequest) GetMount() *Mount {
@@ -3561,7 +3773,7 @@ type MountResponse struct {
 
 func (x *MountResponse) Reset() {
 	*x = MountResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[51]
+	mi := &file_api_v1_coppice_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3573,7 +3785,7 @@ func (x *MountResponse) String() string {
 func (*MountResponse) ProtoMessage() {}
 
 func (x *MountResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[51]
+	mi := &file_api_v1_coppice_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3586,7 +3798,7 @@ func (x *MountResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MountResponse.ProtoReflect.Descriptor instead.
 func (*MountResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{51}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{53}
 }
 
 func (x *MountResponse) GetMount() *Mount {
@@ -3607,7 +3819,7 @@ type UnmountRequest struct {
 
 func (x *UnmountRequest) Reset() {
 	*x = UnmountRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[52]
+	mi := &file_api_v1_coppice_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3619,7 +3831,7 @@ func (x *UnmountRequest) String() string {
 func (*UnmountRequest) ProtoMessage() {}
 
 func (x *UnmountRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[52]
+	mi := &file_api_v1_coppice_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3632,7 +3844,7 @@ func (x *UnmountRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnmountRequest.ProtoReflect.Descriptor instead.
 func (*UnmountRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{52}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *UnmountRequest) GetDir() string {
@@ -3658,7 +3870,7 @@ type UnmountResponse struct {
 
 func (x *UnmountResponse) Reset() {
 	*x = UnmountResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[53]
+	mi := &file_api_v1_coppice_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3670,7 +3882,7 @@ func (x *UnmountResponse) String() string {
 func (*UnmountResponse) ProtoMessage() {}
 
 func (x *UnmountResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[53]
+	mi := &file_api_v1_coppice_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3683,7 +3895,7 @@ func (x *UnmountResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnmountResponse.ProtoReflect.Descriptor instead.
 func (*UnmountResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{53}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *UnmountResponse) GetMount() *Mount {
@@ -3701,7 +3913,7 @@ type GetStatusRequest struct {
 
 func (x *GetStatusRequest) Reset() {
 	*x = GetStatusRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[54]
+	mi := &file_api_v1_coppice_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3713,7 +3925,7 @@ func (x *GetStatusRequest) String() string {
 func (*GetStatusRequest) ProtoMessage() {}
 
 func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[54]
+	mi := &file_api_v1_coppice_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3726,7 +3938,7 @@ func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
 func (*GetStatusRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{54}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{56}
 }
 
 type GetStatusResponse struct {
@@ -3789,7 +4001,7 @@ type GetStatusResponse struct {
 
 func (x *GetStatusResponse) Reset() {
 	*x = GetStatusResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[55]
+	mi := &file_api_v1_coppice_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3801,7 +4013,7 @@ func (x *GetStatusResponse) String() string {
 func (*GetStatusResponse) ProtoMessage() {}
 
 func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[55]
+	mi := &file_api_v1_coppice_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3814,7 +4026,7 @@ func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusResponse.ProtoReflect.Descriptor instead.
 func (*GetStatusResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{55}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *GetStatusResponse) GetVersion() string {
@@ -4058,7 +4270,7 @@ type FlushRequest struct {
 
 func (x *FlushRequest) Reset() {
 	*x = FlushRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[56]
+	mi := &file_api_v1_coppice_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4070,7 +4282,7 @@ func (x *FlushRequest) String() string {
 func (*FlushRequest) ProtoMessage() {}
 
 func (x *FlushRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[56]
+	mi := &file_api_v1_coppice_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4083,7 +4295,7 @@ func (x *FlushRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushRequest.ProtoReflect.Descriptor instead.
 func (*FlushRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{56}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{58}
 }
 
 func (x *FlushRequest) GetDisk() string {
@@ -4103,7 +4315,7 @@ type FlushResponse struct {
 
 func (x *FlushResponse) Reset() {
 	*x = FlushResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[57]
+	mi := &file_api_v1_coppice_proto_msgTypes[59]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4115,7 +4327,7 @@ func (x *FlushResponse) String() string {
 func (*FlushResponse) ProtoMessage() {}
 
 func (x *FlushResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[57]
+	mi := &file_api_v1_coppice_proto_msgTypes[59]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4128,7 +4340,7 @@ func (x *FlushResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushResponse.ProtoReflect.Descriptor instead.
 func (*FlushResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{57}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{59}
 }
 
 func (x *FlushResponse) GetFlushed() *timestamppb.Timestamp {
@@ -4148,7 +4360,7 @@ type CollectGarbageRequest struct {
 
 func (x *CollectGarbageRequest) Reset() {
 	*x = CollectGarbageRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[58]
+	mi := &file_api_v1_coppice_proto_msgTypes[60]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4160,7 +4372,7 @@ func (x *CollectGarbageRequest) String() string {
 func (*CollectGarbageRequest) ProtoMessage() {}
 
 func (x *CollectGarbageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[58]
+	mi := &file_api_v1_coppice_proto_msgTypes[60]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4173,7 +4385,7 @@ func (x *CollectGarbageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CollectGarbageRequest.ProtoReflect.Descriptor instead.
 func (*CollectGarbageRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{58}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{60}
 }
 
 func (x *CollectGarbageRequest) GetGrace() *durationpb.Duration {
@@ -4196,7 +4408,7 @@ type CollectGarbageResponse struct {
 
 func (x *CollectGarbageResponse) Reset() {
 	*x = CollectGarbageResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[59]
+	mi := &file_api_v1_coppice_proto_msgTypes[61]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4208,7 +4420,7 @@ func (x *CollectGarbageResponse) String() string {
 func (*CollectGarbageResponse) ProtoMessage() {}
 
 func (x *CollectGarbageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[59]
+	mi := &file_api_v1_coppice_proto_msgTypes[61]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4221,7 +4433,7 @@ func (x *CollectGarbageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CollectGarbageResponse.ProtoReflect.Descriptor instead.
 func (*CollectGarbageResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{59}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{61}
 }
 
 func (x *CollectGarbageResponse) GetRewrittenBytes() int64 {
@@ -4255,7 +4467,7 @@ type CheckRequest struct {
 
 func (x *CheckRequest) Reset() {
 	*x = CheckRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[60]
+	mi := &file_api_v1_coppice_proto_msgTypes[62]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4267,7 +4479,7 @@ func (x *CheckRequest) String() string {
 func (*CheckRequest) ProtoMessage() {}
 
 func (x *CheckRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[60]
+	mi := &file_api_v1_coppice_proto_msgTypes[62]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4280,7 +4492,7 @@ func (x *CheckRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckRequest.ProtoReflect.Descriptor instead.
 func (*CheckRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{60}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{62}
 }
 
 func (x *CheckRequest) GetDeep() bool {
@@ -4303,7 +4515,7 @@ type CheckResponse struct {
 
 func (x *CheckResponse) Reset() {
 	*x = CheckResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[61]
+	mi := &file_api_v1_coppice_proto_msgTypes[63]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4315,7 +4527,7 @@ func (x *CheckResponse) String() string {
 func (*CheckResponse) ProtoMessage() {}
 
 func (x *CheckResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[61]
+	mi := &file_api_v1_coppice_proto_msgTypes[63]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4328,7 +4540,7 @@ func (x *CheckResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse.ProtoReflect.Descriptor instead.
 func (*CheckResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{61}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{63}
 }
 
 func (x *CheckResponse) GetStep() isCheckResponse_Step {
@@ -4388,7 +4600,7 @@ type Damage struct {
 
 func (x *Damage) Reset() {
 	*x = Damage{}
-	mi := &file_api_v1_coppice_proto_msgTypes[62]
+	mi := &file_api_v1_coppice_proto_msgTypes[64]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4400,7 +4612,7 @@ func (x *Damage) String() string {
 func (*Damage) ProtoMessage() {}
 
 func (x *Damage) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[62]
+	mi := &file_api_v1_coppice_proto_msgTypes[64]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4413,7 +4625,7 @@ func (x *Damage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Damage.ProtoReflect.Descriptor instead.
 func (*Damage) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{62}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{64}
 }
 
 func (x *Damage) GetRef() string {
@@ -4485,7 +4697,7 @@ type Tenant struct {
 
 func (x *Tenant) Reset() {
 	*x = Tenant{}
-	mi := &file_api_v1_coppice_proto_msgTypes[63]
+	mi := &file_api_v1_coppice_proto_msgTypes[65]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4497,7 +4709,7 @@ func (x *Tenant) String() string {
 func (*Tenant) ProtoMessage() {}
 
 func (x *Tenant) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[63]
+	mi := &file_api_v1_coppice_proto_msgTypes[65]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4510,7 +4722,7 @@ func (x *Tenant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tenant.ProtoReflect.Descriptor instead.
 func (*Tenant) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{63}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{65}
 }
 
 func (x *Tenant) GetName() string {
@@ -4618,7 +4830,7 @@ type TenantSettings struct {
 
 func (x *TenantSettings) Reset() {
 	*x = TenantSettings{}
-	mi := &file_api_v1_coppice_proto_msgTypes[64]
+	mi := &file_api_v1_coppice_proto_msgTypes[66]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4630,7 +4842,7 @@ func (x *TenantSettings) String() string {
 func (*TenantSettings) ProtoMessage() {}
 
 func (x *TenantSettings) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[64]
+	mi := &file_api_v1_coppice_proto_msgTypes[66]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4643,7 +4855,7 @@ func (x *TenantSettings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TenantSettings.ProtoReflect.Descriptor instead.
 func (*TenantSettings) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{64}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{66}
 }
 
 func (x *TenantSettings) GetMaxDisks() uint32 {
@@ -4712,7 +4924,7 @@ type CreateTenantRequest struct {
 
 func (x *CreateTenantRequest) Reset() {
 	*x = CreateTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[65]
+	mi := &file_api_v1_coppice_proto_msgTypes[67]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4724,7 +4936,7 @@ func (x *CreateTenantRequest) String() string {
 func (*CreateTenantRequest) ProtoMessage() {}
 
 func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[65]
+	mi := &file_api_v1_coppice_proto_msgTypes[67]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4737,7 +4949,7 @@ func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantRequest.ProtoReflect.Descriptor instead.
 func (*CreateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{65}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{67}
 }
 
 func (x *CreateTenantRequest) GetName() string {
@@ -4763,7 +4975,7 @@ type CreateTenantResponse struct {
 
 func (x *CreateTenantResponse) Reset() {
 	*x = CreateTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[66]
+	mi := &file_api_v1_coppice_proto_msgTypes[68]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4775,7 +4987,7 @@ func (x *CreateTenantResponse) String() string {
 func (*CreateTenantResponse) ProtoMessage() {}
 
 func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[66]
+	mi := &file_api_v1_coppice_proto_msgTypes[68]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4788,7 +5000,7 @@ func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantResponse.ProtoReflect.Descriptor instead.
 func (*CreateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{66}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{68}
 }
 
 func (x *CreateTenantResponse) GetTenant() *Tenant {
@@ -4799,14 +5011,17 @@ func (x *CreateTenantResponse) GetTenant() *Tenant {
 }
 
 type ListTenantsRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The most items to return, or zero for all. The cursor is the next_cursor of the page before.
+	Limit         int32  `protobuf:"varint,1,opt,name=limit,proto3" json:"limit,omitempty"`
+	Cursor        string `protobuf:"bytes,2,opt,name=cursor,proto3" json:"cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListTenantsRequest) Reset() {
 	*x = ListTenantsRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[67]
+	mi := &file_api_v1_coppice_proto_msgTypes[69]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4818,7 +5033,7 @@ func (x *ListTenantsRequest) String() string {
 func (*ListTenantsRequest) ProtoMessage() {}
 
 func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[67]
+	mi := &file_api_v1_coppice_proto_msgTypes[69]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4831,19 +5046,35 @@ func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsRequest.ProtoReflect.Descriptor instead.
 func (*ListTenantsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{67}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{69}
+}
+
+func (x *ListTenantsRequest) GetLimit() int32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+func (x *ListTenantsRequest) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
 }
 
 type ListTenantsResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Tenants       []*Tenant              `protobuf:"bytes,1,rep,name=tenants,proto3" json:"tenants,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Tenants []*Tenant              `protobuf:"bytes,1,rep,name=tenants,proto3" json:"tenants,omitempty"`
+	// Empty on the last page.
+	NextCursor    string `protobuf:"bytes,2,opt,name=next_cursor,json=nextCursor,proto3" json:"next_cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListTenantsResponse) Reset() {
 	*x = ListTenantsResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[68]
+	mi := &file_api_v1_coppice_proto_msgTypes[70]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4855,7 +5086,7 @@ func (x *ListTenantsResponse) String() string {
 func (*ListTenantsResponse) ProtoMessage() {}
 
 func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[68]
+	mi := &file_api_v1_coppice_proto_msgTypes[70]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4868,7 +5099,7 @@ func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsResponse.ProtoReflect.Descriptor instead.
 func (*ListTenantsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{68}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{70}
 }
 
 func (x *ListTenantsResponse) GetTenants() []*Tenant {
@@ -4876,6 +5107,13 @@ func (x *ListTenantsResponse) GetTenants() []*Tenant {
 		return x.Tenants
 	}
 	return nil
+}
+
+func (x *ListTenantsResponse) GetNextCursor() string {
+	if x != nil {
+		return x.NextCursor
+	}
+	return ""
 }
 
 type SetTenantRequest struct {
@@ -4888,7 +5126,7 @@ type SetTenantRequest struct {
 
 func (x *SetTenantRequest) Reset() {
 	*x = SetTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[69]
+	mi := &file_api_v1_coppice_proto_msgTypes[71]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4900,7 +5138,7 @@ func (x *SetTenantRequest) String() string {
 func (*SetTenantRequest) ProtoMessage() {}
 
 func (x *SetTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[69]
+	mi := &file_api_v1_coppice_proto_msgTypes[71]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4913,7 +5151,7 @@ func (x *SetTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetTenantRequest.ProtoReflect.Descriptor instead.
 func (*SetTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{69}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{71}
 }
 
 func (x *SetTenantRequest) GetName() string {
@@ -4939,7 +5177,7 @@ type SetTenantResponse struct {
 
 func (x *SetTenantResponse) Reset() {
 	*x = SetTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[70]
+	mi := &file_api_v1_coppice_proto_msgTypes[72]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4951,7 +5189,7 @@ func (x *SetTenantResponse) String() string {
 func (*SetTenantResponse) ProtoMessage() {}
 
 func (x *SetTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[70]
+	mi := &file_api_v1_coppice_proto_msgTypes[72]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4964,7 +5202,7 @@ func (x *SetTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetTenantResponse.ProtoReflect.Descriptor instead.
 func (*SetTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{70}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{72}
 }
 
 func (x *SetTenantResponse) GetTenant() *Tenant {
@@ -4985,7 +5223,7 @@ type RemoveTenantRequest struct {
 
 func (x *RemoveTenantRequest) Reset() {
 	*x = RemoveTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[71]
+	mi := &file_api_v1_coppice_proto_msgTypes[73]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4997,7 +5235,7 @@ func (x *RemoveTenantRequest) String() string {
 func (*RemoveTenantRequest) ProtoMessage() {}
 
 func (x *RemoveTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[71]
+	mi := &file_api_v1_coppice_proto_msgTypes[73]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5010,7 +5248,7 @@ func (x *RemoveTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTenantRequest.ProtoReflect.Descriptor instead.
 func (*RemoveTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{71}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{73}
 }
 
 func (x *RemoveTenantRequest) GetName() string {
@@ -5035,7 +5273,7 @@ type RemoveTenantResponse struct {
 
 func (x *RemoveTenantResponse) Reset() {
 	*x = RemoveTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[72]
+	mi := &file_api_v1_coppice_proto_msgTypes[74]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5047,7 +5285,7 @@ func (x *RemoveTenantResponse) String() string {
 func (*RemoveTenantResponse) ProtoMessage() {}
 
 func (x *RemoveTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[72]
+	mi := &file_api_v1_coppice_proto_msgTypes[74]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5060,7 +5298,7 @@ func (x *RemoveTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTenantResponse.ProtoReflect.Descriptor instead.
 func (*RemoveTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{72}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{74}
 }
 
 type Token struct {
@@ -5082,7 +5320,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_api_v1_coppice_proto_msgTypes[73]
+	mi := &file_api_v1_coppice_proto_msgTypes[75]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5094,7 +5332,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[73]
+	mi := &file_api_v1_coppice_proto_msgTypes[75]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5107,7 +5345,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{73}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{75}
 }
 
 func (x *Token) GetId() string {
@@ -5190,7 +5428,7 @@ type CreateTokenRequest struct {
 
 func (x *CreateTokenRequest) Reset() {
 	*x = CreateTokenRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[74]
+	mi := &file_api_v1_coppice_proto_msgTypes[76]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5202,7 +5440,7 @@ func (x *CreateTokenRequest) String() string {
 func (*CreateTokenRequest) ProtoMessage() {}
 
 func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[74]
+	mi := &file_api_v1_coppice_proto_msgTypes[76]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5215,7 +5453,7 @@ func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenRequest.ProtoReflect.Descriptor instead.
 func (*CreateTokenRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{74}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{76}
 }
 
 func (x *CreateTokenRequest) GetRef() string {
@@ -5267,7 +5505,7 @@ type CreateTokenResponse struct {
 
 func (x *CreateTokenResponse) Reset() {
 	*x = CreateTokenResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[75]
+	mi := &file_api_v1_coppice_proto_msgTypes[77]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5279,7 +5517,7 @@ func (x *CreateTokenResponse) String() string {
 func (*CreateTokenResponse) ProtoMessage() {}
 
 func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[75]
+	mi := &file_api_v1_coppice_proto_msgTypes[77]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5292,7 +5530,7 @@ func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenResponse.ProtoReflect.Descriptor instead.
 func (*CreateTokenResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{75}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{77}
 }
 
 func (x *CreateTokenResponse) GetToken() *Token {
@@ -5324,14 +5562,17 @@ func (x *CreateTokenResponse) GetS3SecretKey() string {
 }
 
 type ListTokensRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The most items to return, or zero for all. The cursor is the next_cursor of the page before.
+	Limit         int32  `protobuf:"varint,1,opt,name=limit,proto3" json:"limit,omitempty"`
+	Cursor        string `protobuf:"bytes,2,opt,name=cursor,proto3" json:"cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListTokensRequest) Reset() {
 	*x = ListTokensRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[76]
+	mi := &file_api_v1_coppice_proto_msgTypes[78]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5343,7 +5584,7 @@ func (x *ListTokensRequest) String() string {
 func (*ListTokensRequest) ProtoMessage() {}
 
 func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[76]
+	mi := &file_api_v1_coppice_proto_msgTypes[78]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5356,19 +5597,35 @@ func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensRequest.ProtoReflect.Descriptor instead.
 func (*ListTokensRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{76}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{78}
+}
+
+func (x *ListTokensRequest) GetLimit() int32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+func (x *ListTokensRequest) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
 }
 
 type ListTokensResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Tokens        []*Token               `protobuf:"bytes,1,rep,name=tokens,proto3" json:"tokens,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Tokens []*Token               `protobuf:"bytes,1,rep,name=tokens,proto3" json:"tokens,omitempty"`
+	// Empty on the last page.
+	NextCursor    string `protobuf:"bytes,2,opt,name=next_cursor,json=nextCursor,proto3" json:"next_cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListTokensResponse) Reset() {
 	*x = ListTokensResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[77]
+	mi := &file_api_v1_coppice_proto_msgTypes[79]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5380,7 +5637,7 @@ func (x *ListTokensResponse) String() string {
 func (*ListTokensResponse) ProtoMessage() {}
 
 func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[77]
+	mi := &file_api_v1_coppice_proto_msgTypes[79]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5393,7 +5650,7 @@ func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensResponse.ProtoReflect.Descriptor instead.
 func (*ListTokensResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{77}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{79}
 }
 
 func (x *ListTokensResponse) GetTokens() []*Token {
@@ -5401,6 +5658,13 @@ func (x *ListTokensResponse) GetTokens() []*Token {
 		return x.Tokens
 	}
 	return nil
+}
+
+func (x *ListTokensResponse) GetNextCursor() string {
+	if x != nil {
+		return x.NextCursor
+	}
+	return ""
 }
 
 type RevokeTokenRequest struct {
@@ -5412,7 +5676,7 @@ type RevokeTokenRequest struct {
 
 func (x *RevokeTokenRequest) Reset() {
 	*x = RevokeTokenRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[78]
+	mi := &file_api_v1_coppice_proto_msgTypes[80]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5424,7 +5688,7 @@ func (x *RevokeTokenRequest) String() string {
 func (*RevokeTokenRequest) ProtoMessage() {}
 
 func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[78]
+	mi := &file_api_v1_coppice_proto_msgTypes[80]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5437,7 +5701,7 @@ func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTokenRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{78}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{80}
 }
 
 func (x *RevokeTokenRequest) GetId() string {
@@ -5455,7 +5719,7 @@ type RevokeTokenResponse struct {
 
 func (x *RevokeTokenResponse) Reset() {
 	*x = RevokeTokenResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[79]
+	mi := &file_api_v1_coppice_proto_msgTypes[81]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5467,7 +5731,7 @@ func (x *RevokeTokenResponse) String() string {
 func (*RevokeTokenResponse) ProtoMessage() {}
 
 func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[79]
+	mi := &file_api_v1_coppice_proto_msgTypes[81]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5480,7 +5744,7 @@ func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTokenResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{79}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{81}
 }
 
 type SetImageRequest struct {
@@ -5493,7 +5757,7 @@ type SetImageRequest struct {
 
 func (x *SetImageRequest) Reset() {
 	*x = SetImageRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[80]
+	mi := &file_api_v1_coppice_proto_msgTypes[82]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5505,7 +5769,7 @@ func (x *SetImageRequest) String() string {
 func (*SetImageRequest) ProtoMessage() {}
 
 func (x *SetImageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[80]
+	mi := &file_api_v1_coppice_proto_msgTypes[82]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5518,7 +5782,7 @@ func (x *SetImageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetImageRequest.ProtoReflect.Descriptor instead.
 func (*SetImageRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{80}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{82}
 }
 
 func (x *SetImageRequest) GetRef() string {
@@ -5543,7 +5807,7 @@ type SetImageResponse struct {
 
 func (x *SetImageResponse) Reset() {
 	*x = SetImageResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[81]
+	mi := &file_api_v1_coppice_proto_msgTypes[83]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5555,7 +5819,7 @@ func (x *SetImageResponse) String() string {
 func (*SetImageResponse) ProtoMessage() {}
 
 func (x *SetImageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[81]
+	mi := &file_api_v1_coppice_proto_msgTypes[83]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5568,18 +5832,21 @@ func (x *SetImageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetImageResponse.ProtoReflect.Descriptor instead.
 func (*SetImageResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{81}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{83}
 }
 
 type ListImagesRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The most items to return, or zero for all. The cursor is the next_cursor of the page before.
+	Limit         int32  `protobuf:"varint,1,opt,name=limit,proto3" json:"limit,omitempty"`
+	Cursor        string `protobuf:"bytes,2,opt,name=cursor,proto3" json:"cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListImagesRequest) Reset() {
 	*x = ListImagesRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[82]
+	mi := &file_api_v1_coppice_proto_msgTypes[84]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5591,7 +5858,7 @@ func (x *ListImagesRequest) String() string {
 func (*ListImagesRequest) ProtoMessage() {}
 
 func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[82]
+	mi := &file_api_v1_coppice_proto_msgTypes[84]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5604,19 +5871,35 @@ func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesRequest.ProtoReflect.Descriptor instead.
 func (*ListImagesRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{82}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{84}
+}
+
+func (x *ListImagesRequest) GetLimit() int32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+func (x *ListImagesRequest) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
 }
 
 type ListImagesResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Images        []*Checkpoint          `protobuf:"bytes,1,rep,name=images,proto3" json:"images,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Images []*Checkpoint          `protobuf:"bytes,1,rep,name=images,proto3" json:"images,omitempty"`
+	// Empty on the last page.
+	NextCursor    string `protobuf:"bytes,2,opt,name=next_cursor,json=nextCursor,proto3" json:"next_cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListImagesResponse) Reset() {
 	*x = ListImagesResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[83]
+	mi := &file_api_v1_coppice_proto_msgTypes[85]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5628,7 +5911,7 @@ func (x *ListImagesResponse) String() string {
 func (*ListImagesResponse) ProtoMessage() {}
 
 func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[83]
+	mi := &file_api_v1_coppice_proto_msgTypes[85]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5641,7 +5924,7 @@ func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesResponse.ProtoReflect.Descriptor instead.
 func (*ListImagesResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{83}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{85}
 }
 
 func (x *ListImagesResponse) GetImages() []*Checkpoint {
@@ -5649,6 +5932,84 @@ func (x *ListImagesResponse) GetImages() []*Checkpoint {
 		return x.Images
 	}
 	return nil
+}
+
+func (x *ListImagesResponse) GetNextCursor() string {
+	if x != nil {
+		return x.NextCursor
+	}
+	return ""
+}
+
+type MeasureSpaceResponse_Entry struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Ref   string                 `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	// What no other disk or checkpoint shares. A disk counts together with its checkpoints, which go with it.
+	ExclusiveBytes int64 `protobuf:"varint,2,opt,name=exclusive_bytes,json=exclusiveBytes,proto3" json:"exclusive_bytes,omitempty"`
+	// True if there may be more.
+	Partial bool `protobuf:"varint,3,opt,name=partial,proto3" json:"partial,omitempty"`
+	// True if it has been deleted, and holds its space only until it is purged.
+	Deleted       bool `protobuf:"varint,4,opt,name=deleted,proto3" json:"deleted,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MeasureSpaceResponse_Entry) Reset() {
+	*x = MeasureSpaceResponse_Entry{}
+	mi := &file_api_v1_coppice_proto_msgTypes[90]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MeasureSpaceResponse_Entry) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MeasureSpaceResponse_Entry) ProtoMessage() {}
+
+func (x *MeasureSpaceResponse_Entry) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[90]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MeasureSpaceResponse_Entry.ProtoReflect.Descriptor instead.
+func (*MeasureSpaceResponse_Entry) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{40, 0}
+}
+
+func (x *MeasureSpaceResponse_Entry) GetRef() string {
+	if x != nil {
+		return x.Ref
+	}
+	return ""
+}
+
+func (x *MeasureSpaceResponse_Entry) GetExclusiveBytes() int64 {
+	if x != nil {
+		return x.ExclusiveBytes
+	}
+	return 0
+}
+
+func (x *MeasureSpaceResponse_Entry) GetPartial() bool {
+	if x != nil {
+		return x.Partial
+	}
+	return false
+}
+
+func (x *MeasureSpaceResponse_Entry) GetDeleted() bool {
+	if x != nil {
+		return x.Deleted
+	}
+	return false
 }
 
 type ExportResponse_Start struct {
@@ -5661,7 +6022,7 @@ type ExportResponse_Start struct {
 
 func (x *ExportResponse_Start) Reset() {
 	*x = ExportResponse_Start{}
-	mi := &file_api_v1_coppice_proto_msgTypes[88]
+	mi := &file_api_v1_coppice_proto_msgTypes[91]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5673,7 +6034,7 @@ func (x *ExportResponse_Start) String() string {
 func (*ExportResponse_Start) ProtoMessage() {}
 
 func (x *ExportResponse_Start) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[88]
+	mi := &file_api_v1_coppice_proto_msgTypes[91]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5686,7 +6047,7 @@ func (x *ExportResponse_Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse_Start.ProtoReflect.Descriptor instead.
 func (*ExportResponse_Start) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{40, 0}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{42, 0}
 }
 
 func (x *ExportResponse_Start) GetKind() string {
@@ -5713,7 +6074,7 @@ type CheckResponse_Progress struct {
 
 func (x *CheckResponse_Progress) Reset() {
 	*x = CheckResponse_Progress{}
-	mi := &file_api_v1_coppice_proto_msgTypes[91]
+	mi := &file_api_v1_coppice_proto_msgTypes[94]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5725,7 +6086,7 @@ func (x *CheckResponse_Progress) String() string {
 func (*CheckResponse_Progress) ProtoMessage() {}
 
 func (x *CheckResponse_Progress) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[91]
+	mi := &file_api_v1_coppice_proto_msgTypes[94]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5738,7 +6099,7 @@ func (x *CheckResponse_Progress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse_Progress.ProtoReflect.Descriptor instead.
 func (*CheckResponse_Progress) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{61, 0}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{63, 0}
 }
 
 func (x *CheckResponse_Progress) GetDone() int64 {
@@ -5768,7 +6129,7 @@ type CheckResponse_Report struct {
 
 func (x *CheckResponse_Report) Reset() {
 	*x = CheckResponse_Report{}
-	mi := &file_api_v1_coppice_proto_msgTypes[92]
+	mi := &file_api_v1_coppice_proto_msgTypes[95]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5780,7 +6141,7 @@ func (x *CheckResponse_Report) String() string {
 func (*CheckResponse_Report) ProtoMessage() {}
 
 func (x *CheckResponse_Report) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[92]
+	mi := &file_api_v1_coppice_proto_msgTypes[95]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5793,7 +6154,7 @@ func (x *CheckResponse_Report) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse_Report.ProtoReflect.Descriptor instead.
 func (*CheckResponse_Report) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{61, 1}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{63, 1}
 }
 
 func (x *CheckResponse_Report) GetDisks() int32 {
@@ -5970,13 +6331,18 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x14\n" +
 	"\x05kinds\x18\x02 \x03(\tR\x05kinds\x12\x19\n" +
 	"\bold_mode\x18\x03 \x01(\rR\aoldMode\x12\x12\n" +
-	"\x04mode\x18\x04 \x01(\rR\x04mode\"*\n" +
+	"\x04mode\x18\x04 \x01(\rR\x04mode\"X\n" +
 	"\x10ListDisksRequest\x12\x16\n" +
-	"\x06labels\x18\x01 \x03(\tR\x06labels\";\n" +
+	"\x06labels\x18\x01 \x03(\tR\x06labels\x12\x14\n" +
+	"\x05limit\x18\x02 \x01(\x05R\x05limit\x12\x16\n" +
+	"\x06cursor\x18\x03 \x01(\tR\x06cursor\"\\\n" +
 	"\x11ListDisksResponse\x12&\n" +
-	"\x05disks\x18\x01 \x03(\v2\x10.coppice.v1.DiskR\x05disks\"$\n" +
+	"\x05disks\x18\x01 \x03(\v2\x10.coppice.v1.DiskR\x05disks\x12\x1f\n" +
+	"\vnext_cursor\x18\x02 \x01(\tR\n" +
+	"nextCursor\"@\n" +
 	"\x0eGetDiskRequest\x12\x12\n" +
-	"\x04name\x18\x01 \x01(\tR\x04name\"\xc1\x01\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
+	"\binstalls\x18\x02 \x01(\bR\binstalls\"\xc1\x01\n" +
 	"\x0fGetDiskResponse\x12$\n" +
 	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskR\x04disk\x12*\n" +
 	"\x06report\x18\x02 \x01(\v2\x12.coppice.v1.ReportR\x06report\x124\n" +
@@ -6029,12 +6395,16 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\n" +
 	"checkpoint\x18\x01 \x01(\v2\x16.coppice.v1.CheckpointR\n" +
 	"checkpoint\x120\n" +
-	"\bdeletion\x18\x02 \x01(\v2\x14.coppice.v1.DeletionR\bdeletion\",\n" +
+	"\bdeletion\x18\x02 \x01(\v2\x14.coppice.v1.DeletionR\bdeletion\"Z\n" +
 	"\x12ListDeletedRequest\x12\x16\n" +
-	"\x06labels\x18\x01 \x03(\tR\x06labels\"\x85\x01\n" +
+	"\x06labels\x18\x01 \x03(\tR\x06labels\x12\x14\n" +
+	"\x05limit\x18\x02 \x01(\x05R\x05limit\x12\x16\n" +
+	"\x06cursor\x18\x03 \x01(\tR\x06cursor\"\xa6\x01\n" +
 	"\x13ListDeletedResponse\x12-\n" +
 	"\x05disks\x18\x01 \x03(\v2\x17.coppice.v1.DeletedDiskR\x05disks\x12?\n" +
-	"\vcheckpoints\x18\x02 \x03(\v2\x1d.coppice.v1.DeletedCheckpointR\vcheckpoints\"F\n" +
+	"\vcheckpoints\x18\x02 \x03(\v2\x1d.coppice.v1.DeletedCheckpointR\vcheckpoints\x12\x1f\n" +
+	"\vnext_cursor\x18\x03 \x01(\tR\n" +
+	"nextCursor\"F\n" +
 	"\x0eRestoreRequest\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\x04R\x02id\x12\x12\n" +
@@ -6049,7 +6419,21 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\fPurgeRequest\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\x04R\x02id\"\x0f\n" +
-	"\rPurgeResponse\"!\n" +
+	"\rPurgeResponse\"\x8c\x01\n" +
+	"\x13MeasureSpaceRequest\x12\x12\n" +
+	"\x04disk\x18\x01 \x01(\tR\x04disk\x123\n" +
+	"\atimeout\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\atimeout\x12\x14\n" +
+	"\x05limit\x18\x03 \x01(\x05R\x05limit\x12\x16\n" +
+	"\x06cursor\x18\x04 \x01(\tR\x06cursor\"\xf1\x01\n" +
+	"\x14MeasureSpaceResponse\x12@\n" +
+	"\aentries\x18\x01 \x03(\v2&.coppice.v1.MeasureSpaceResponse.EntryR\aentries\x12\x1f\n" +
+	"\vnext_cursor\x18\x02 \x01(\tR\n" +
+	"nextCursor\x1av\n" +
+	"\x05Entry\x12\x10\n" +
+	"\x03ref\x18\x01 \x01(\tR\x03ref\x12'\n" +
+	"\x0fexclusive_bytes\x18\x02 \x01(\x03R\x0eexclusiveBytes\x12\x18\n" +
+	"\apartial\x18\x03 \x01(\bR\apartial\x12\x18\n" +
+	"\adeleted\x18\x04 \x01(\bR\adeleted\"!\n" +
 	"\rExportRequest\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\"\xae\x01\n" +
 	"\x0eExportResponse\x128\n" +
@@ -6077,11 +6461,15 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\n" +
 	"checkpoint\x18\x01 \x01(\v2\x16.coppice.v1.CheckpointR\n" +
 	"checkpoint\x12\x1c\n" +
-	"\tunchanged\x18\x02 \x01(\bR\tunchanged\",\n" +
+	"\tunchanged\x18\x02 \x01(\bR\tunchanged\"Z\n" +
 	"\x16ListCheckpointsRequest\x12\x12\n" +
-	"\x04disk\x18\x01 \x01(\tR\x04disk\"S\n" +
+	"\x04disk\x18\x01 \x01(\tR\x04disk\x12\x14\n" +
+	"\x05limit\x18\x02 \x01(\x05R\x05limit\x12\x16\n" +
+	"\x06cursor\x18\x03 \x01(\tR\x06cursor\"t\n" +
 	"\x17ListCheckpointsResponse\x128\n" +
-	"\vcheckpoints\x18\x01 \x03(\v2\x16.coppice.v1.CheckpointR\vcheckpoints\"\x9a\x02\n" +
+	"\vcheckpoints\x18\x01 \x03(\v2\x16.coppice.v1.CheckpointR\vcheckpoints\x12\x1f\n" +
+	"\vnext_cursor\x18\x02 \x01(\tR\n" +
+	"nextCursor\"\x9a\x02\n" +
 	"\x13CreateBranchRequest\x12\x16\n" +
 	"\x06source\x18\x01 \x01(\tR\x06source\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x14\n" +
@@ -6232,10 +6620,14 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x126\n" +
 	"\bsettings\x18\x02 \x01(\v2\x1a.coppice.v1.TenantSettingsR\bsettings\"B\n" +
 	"\x14CreateTenantResponse\x12*\n" +
-	"\x06tenant\x18\x01 \x01(\v2\x12.coppice.v1.TenantR\x06tenant\"\x14\n" +
-	"\x12ListTenantsRequest\"C\n" +
+	"\x06tenant\x18\x01 \x01(\v2\x12.coppice.v1.TenantR\x06tenant\"B\n" +
+	"\x12ListTenantsRequest\x12\x14\n" +
+	"\x05limit\x18\x01 \x01(\x05R\x05limit\x12\x16\n" +
+	"\x06cursor\x18\x02 \x01(\tR\x06cursor\"d\n" +
 	"\x13ListTenantsResponse\x12,\n" +
-	"\atenants\x18\x01 \x03(\v2\x12.coppice.v1.TenantR\atenants\"^\n" +
+	"\atenants\x18\x01 \x03(\v2\x12.coppice.v1.TenantR\atenants\x12\x1f\n" +
+	"\vnext_cursor\x18\x02 \x01(\tR\n" +
+	"nextCursor\"^\n" +
 	"\x10SetTenantRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x126\n" +
 	"\bsettings\x18\x02 \x01(\v2\x1a.coppice.v1.TenantSettingsR\bsettings\"?\n" +
@@ -6266,20 +6658,28 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05token\x18\x01 \x01(\v2\x11.coppice.v1.TokenR\x05token\x12\x16\n" +
 	"\x06secret\x18\x02 \x01(\tR\x06secret\x12\"\n" +
 	"\rs3_access_key\x18\x03 \x01(\tR\vs3AccessKey\x12\"\n" +
-	"\rs3_secret_key\x18\x04 \x01(\tR\vs3SecretKey\"\x13\n" +
-	"\x11ListTokensRequest\"?\n" +
+	"\rs3_secret_key\x18\x04 \x01(\tR\vs3SecretKey\"A\n" +
+	"\x11ListTokensRequest\x12\x14\n" +
+	"\x05limit\x18\x01 \x01(\x05R\x05limit\x12\x16\n" +
+	"\x06cursor\x18\x02 \x01(\tR\x06cursor\"`\n" +
 	"\x12ListTokensResponse\x12)\n" +
-	"\x06tokens\x18\x01 \x03(\v2\x11.coppice.v1.TokenR\x06tokens\"$\n" +
+	"\x06tokens\x18\x01 \x03(\v2\x11.coppice.v1.TokenR\x06tokens\x12\x1f\n" +
+	"\vnext_cursor\x18\x02 \x01(\tR\n" +
+	"nextCursor\"$\n" +
 	"\x12RevokeTokenRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\"\x15\n" +
 	"\x13RevokeTokenResponse\";\n" +
 	"\x0fSetImageRequest\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x16\n" +
 	"\x06shared\x18\x02 \x01(\bR\x06shared\"\x12\n" +
-	"\x10SetImageResponse\"\x13\n" +
-	"\x11ListImagesRequest\"D\n" +
+	"\x10SetImageResponse\"A\n" +
+	"\x11ListImagesRequest\x12\x14\n" +
+	"\x05limit\x18\x01 \x01(\x05R\x05limit\x12\x16\n" +
+	"\x06cursor\x18\x02 \x01(\tR\x06cursor\"e\n" +
 	"\x12ListImagesResponse\x12.\n" +
-	"\x06images\x18\x01 \x03(\v2\x16.coppice.v1.CheckpointR\x06images2\xb9\v\n" +
+	"\x06images\x18\x01 \x03(\v2\x16.coppice.v1.CheckpointR\x06images\x12\x1f\n" +
+	"\vnext_cursor\x18\x02 \x01(\tR\n" +
+	"nextCursor2\x90\r\n" +
 	"\vDiskService\x12K\n" +
 	"\n" +
 	"CreateDisk\x12\x1d.coppice.v1.CreateDiskRequest\x1a\x1e.coppice.v1.CreateDiskResponse\x12M\n" +
@@ -6301,7 +6701,10 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\aRefresh\x12\x1a.coppice.v1.RefreshRequest\x1a\x1b.coppice.v1.RefreshResponse\x12?\n" +
 	"\x06Update\x12\x19.coppice.v1.UpdateRequest\x1a\x1a.coppice.v1.UpdateResponse\x12;\n" +
 	"\x04Diff\x12\x17.coppice.v1.DiffRequest\x1a\x18.coppice.v1.DiffResponse0\x01\x12<\n" +
-	"\x05Merge\x12\x18.coppice.v1.MergeRequest\x1a\x19.coppice.v1.MergeResponse\x12G\n" +
+	"\x05Merge\x12\x18.coppice.v1.MergeRequest\x1a\x19.coppice.v1.MergeResponse\x12>\n" +
+	"\x05Watch\x12\x18.coppice.v1.WatchRequest\x1a\x19.coppice.v1.WatchResponse0\x01\x12B\n" +
+	"\aGetHome\x12\x1a.coppice.v1.GetHomeRequest\x1a\x1b.coppice.v1.GetHomeResponse\x12Q\n" +
+	"\fMeasureSpace\x12\x1f.coppice.v1.MeasureSpaceRequest\x1a .coppice.v1.MeasureSpaceResponse\x12G\n" +
 	"\bBeginTry\x12\x1b.coppice.v1.BeginTryRequest\x1a\x1c.coppice.v1.BeginTryResponse0\x01\x12?\n" +
 	"\x06EndTry\x12\x19.coppice.v1.EndTryRequest\x1a\x1a.coppice.v1.EndTryResponse2\xb0\x03\n" +
 	"\vNodeService\x12H\n" +
@@ -6336,140 +6739,147 @@ func file_api_v1_coppice_proto_rawDescGZIP() []byte {
 	return file_api_v1_coppice_proto_rawDescData
 }
 
-var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 93)
+var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 96)
 var file_api_v1_coppice_proto_goTypes = []any{
-	(*Disk)(nil),                     // 0: coppice.v1.Disk
-	(*Schedule)(nil),                 // 1: coppice.v1.Schedule
-	(*Link)(nil),                     // 2: coppice.v1.Link
-	(*Conflict)(nil),                 // 3: coppice.v1.Conflict
-	(*SkippedKey)(nil),               // 4: coppice.v1.SkippedKey
-	(*Session)(nil),                  // 5: coppice.v1.Session
-	(*Lock)(nil),                     // 6: coppice.v1.Lock
-	(*Checkpoint)(nil),               // 7: coppice.v1.Checkpoint
-	(*CreateDiskRequest)(nil),        // 8: coppice.v1.CreateDiskRequest
-	(*Owner)(nil),                    // 9: coppice.v1.Owner
-	(*LinkOptions)(nil),              // 10: coppice.v1.LinkOptions
-	(*RefreshRequest)(nil),           // 11: coppice.v1.RefreshRequest
-	(*RefreshResponse)(nil),          // 12: coppice.v1.RefreshResponse
-	(*CreateDiskResponse)(nil),       // 13: coppice.v1.CreateDiskResponse
-	(*Piece)(nil),                    // 14: coppice.v1.Piece
-	(*Entry)(nil),                    // 15: coppice.v1.Entry
-	(*Xattr)(nil),                    // 16: coppice.v1.Xattr
-	(*ImportDiskRequest)(nil),        // 17: coppice.v1.ImportDiskRequest
-	(*ImportDiskResponse)(nil),       // 18: coppice.v1.ImportDiskResponse
-	(*DroppedAcl)(nil),               // 19: coppice.v1.DroppedAcl
-	(*ListDisksRequest)(nil),         // 20: coppice.v1.ListDisksRequest
-	(*ListDisksResponse)(nil),        // 21: coppice.v1.ListDisksResponse
-	(*GetDiskRequest)(nil),           // 22: coppice.v1.GetDiskRequest
-	(*GetDiskResponse)(nil),          // 23: coppice.v1.GetDiskResponse
-	(*UpdateRequest)(nil),            // 24: coppice.v1.UpdateRequest
-	(*UpdateResponse)(nil),           // 25: coppice.v1.UpdateResponse
-	(*ResizeDiskRequest)(nil),        // 26: coppice.v1.ResizeDiskRequest
-	(*ResizeDiskResponse)(nil),       // 27: coppice.v1.ResizeDiskResponse
-	(*RemoveRequest)(nil),            // 28: coppice.v1.RemoveRequest
-	(*RemoveResponse)(nil),           // 29: coppice.v1.RemoveResponse
-	(*Deletion)(nil),                 // 30: coppice.v1.Deletion
-	(*DeletedDisk)(nil),              // 31: coppice.v1.DeletedDisk
-	(*DeletedCheckpoint)(nil),        // 32: coppice.v1.DeletedCheckpoint
-	(*ListDeletedRequest)(nil),       // 33: coppice.v1.ListDeletedRequest
-	(*ListDeletedResponse)(nil),      // 34: coppice.v1.ListDeletedResponse
-	(*RestoreRequest)(nil),           // 35: coppice.v1.RestoreRequest
-	(*RestoreResponse)(nil),          // 36: coppice.v1.RestoreResponse
-	(*PurgeRequest)(nil),             // 37: coppice.v1.PurgeRequest
-	(*PurgeResponse)(nil),            // 38: coppice.v1.PurgeResponse
-	(*ExportRequest)(nil),            // 39: coppice.v1.ExportRequest
-	(*ExportResponse)(nil),           // 40: coppice.v1.ExportResponse
-	(*CreateCheckpointRequest)(nil),  // 41: coppice.v1.CreateCheckpointRequest
-	(*CreateCheckpointResponse)(nil), // 42: coppice.v1.CreateCheckpointResponse
-	(*ListCheckpointsRequest)(nil),   // 43: coppice.v1.ListCheckpointsRequest
-	(*ListCheckpointsResponse)(nil),  // 44: coppice.v1.ListCheckpointsResponse
-	(*CreateBranchRequest)(nil),      // 45: coppice.v1.CreateBranchRequest
-	(*CreateBranchResponse)(nil),     // 46: coppice.v1.CreateBranchResponse
-	(*RollbackRequest)(nil),          // 47: coppice.v1.RollbackRequest
-	(*RollbackResponse)(nil),         // 48: coppice.v1.RollbackResponse
-	(*Mount)(nil),                    // 49: coppice.v1.Mount
-	(*MountRequest)(nil),             // 50: coppice.v1.MountRequest
-	(*MountResponse)(nil),            // 51: coppice.v1.MountResponse
-	(*UnmountRequest)(nil),           // 52: coppice.v1.UnmountRequest
-	(*UnmountResponse)(nil),          // 53: coppice.v1.UnmountResponse
-	(*GetStatusRequest)(nil),         // 54: coppice.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),        // 55: coppice.v1.GetStatusResponse
-	(*FlushRequest)(nil),             // 56: coppice.v1.FlushRequest
-	(*FlushResponse)(nil),            // 57: coppice.v1.FlushResponse
-	(*CollectGarbageRequest)(nil),    // 58: coppice.v1.CollectGarbageRequest
-	(*CollectGarbageResponse)(nil),   // 59: coppice.v1.CollectGarbageResponse
-	(*CheckRequest)(nil),             // 60: coppice.v1.CheckRequest
-	(*CheckResponse)(nil),            // 61: coppice.v1.CheckResponse
-	(*Damage)(nil),                   // 62: coppice.v1.Damage
-	(*Tenant)(nil),                   // 63: coppice.v1.Tenant
-	(*TenantSettings)(nil),           // 64: coppice.v1.TenantSettings
-	(*CreateTenantRequest)(nil),      // 65: coppice.v1.CreateTenantRequest
-	(*CreateTenantResponse)(nil),     // 66: coppice.v1.CreateTenantResponse
-	(*ListTenantsRequest)(nil),       // 67: coppice.v1.ListTenantsRequest
-	(*ListTenantsResponse)(nil),      // 68: coppice.v1.ListTenantsResponse
-	(*SetTenantRequest)(nil),         // 69: coppice.v1.SetTenantRequest
-	(*SetTenantResponse)(nil),        // 70: coppice.v1.SetTenantResponse
-	(*RemoveTenantRequest)(nil),      // 71: coppice.v1.RemoveTenantRequest
-	(*RemoveTenantResponse)(nil),     // 72: coppice.v1.RemoveTenantResponse
-	(*Token)(nil),                    // 73: coppice.v1.Token
-	(*CreateTokenRequest)(nil),       // 74: coppice.v1.CreateTokenRequest
-	(*CreateTokenResponse)(nil),      // 75: coppice.v1.CreateTokenResponse
-	(*ListTokensRequest)(nil),        // 76: coppice.v1.ListTokensRequest
-	(*ListTokensResponse)(nil),       // 77: coppice.v1.ListTokensResponse
-	(*RevokeTokenRequest)(nil),       // 78: coppice.v1.RevokeTokenRequest
-	(*RevokeTokenResponse)(nil),      // 79: coppice.v1.RevokeTokenResponse
-	(*SetImageRequest)(nil),          // 80: coppice.v1.SetImageRequest
-	(*SetImageResponse)(nil),         // 81: coppice.v1.SetImageResponse
-	(*ListImagesRequest)(nil),        // 82: coppice.v1.ListImagesRequest
-	(*ListImagesResponse)(nil),       // 83: coppice.v1.ListImagesResponse
-	nil,                              // 84: coppice.v1.Disk.LabelsEntry
-	nil,                              // 85: coppice.v1.Checkpoint.LabelsEntry
-	nil,                              // 86: coppice.v1.CreateDiskRequest.LabelsEntry
-	nil,                              // 87: coppice.v1.UpdateRequest.LabelsEntry
-	(*ExportResponse_Start)(nil),     // 88: coppice.v1.ExportResponse.Start
-	nil,                              // 89: coppice.v1.CreateCheckpointRequest.LabelsEntry
-	nil,                              // 90: coppice.v1.CreateBranchRequest.LabelsEntry
-	(*CheckResponse_Progress)(nil),   // 91: coppice.v1.CheckResponse.Progress
-	(*CheckResponse_Report)(nil),     // 92: coppice.v1.CheckResponse.Report
-	(*timestamppb.Timestamp)(nil),    // 93: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),      // 94: google.protobuf.Duration
-	(*Report)(nil),                   // 95: coppice.v1.Report
-	(*DiffRequest)(nil),              // 96: coppice.v1.DiffRequest
-	(*MergeRequest)(nil),             // 97: coppice.v1.MergeRequest
-	(*BeginTryRequest)(nil),          // 98: coppice.v1.BeginTryRequest
-	(*EndTryRequest)(nil),            // 99: coppice.v1.EndTryRequest
-	(*DiffResponse)(nil),             // 100: coppice.v1.DiffResponse
-	(*MergeResponse)(nil),            // 101: coppice.v1.MergeResponse
-	(*BeginTryResponse)(nil),         // 102: coppice.v1.BeginTryResponse
-	(*EndTryResponse)(nil),           // 103: coppice.v1.EndTryResponse
+	(*Disk)(nil),                       // 0: coppice.v1.Disk
+	(*Schedule)(nil),                   // 1: coppice.v1.Schedule
+	(*Link)(nil),                       // 2: coppice.v1.Link
+	(*Conflict)(nil),                   // 3: coppice.v1.Conflict
+	(*SkippedKey)(nil),                 // 4: coppice.v1.SkippedKey
+	(*Session)(nil),                    // 5: coppice.v1.Session
+	(*Lock)(nil),                       // 6: coppice.v1.Lock
+	(*Checkpoint)(nil),                 // 7: coppice.v1.Checkpoint
+	(*CreateDiskRequest)(nil),          // 8: coppice.v1.CreateDiskRequest
+	(*Owner)(nil),                      // 9: coppice.v1.Owner
+	(*LinkOptions)(nil),                // 10: coppice.v1.LinkOptions
+	(*RefreshRequest)(nil),             // 11: coppice.v1.RefreshRequest
+	(*RefreshResponse)(nil),            // 12: coppice.v1.RefreshResponse
+	(*CreateDiskResponse)(nil),         // 13: coppice.v1.CreateDiskResponse
+	(*Piece)(nil),                      // 14: coppice.v1.Piece
+	(*Entry)(nil),                      // 15: coppice.v1.Entry
+	(*Xattr)(nil),                      // 16: coppice.v1.Xattr
+	(*ImportDiskRequest)(nil),          // 17: coppice.v1.ImportDiskRequest
+	(*ImportDiskResponse)(nil),         // 18: coppice.v1.ImportDiskResponse
+	(*DroppedAcl)(nil),                 // 19: coppice.v1.DroppedAcl
+	(*ListDisksRequest)(nil),           // 20: coppice.v1.ListDisksRequest
+	(*ListDisksResponse)(nil),          // 21: coppice.v1.ListDisksResponse
+	(*GetDiskRequest)(nil),             // 22: coppice.v1.GetDiskRequest
+	(*GetDiskResponse)(nil),            // 23: coppice.v1.GetDiskResponse
+	(*UpdateRequest)(nil),              // 24: coppice.v1.UpdateRequest
+	(*UpdateResponse)(nil),             // 25: coppice.v1.UpdateResponse
+	(*ResizeDiskRequest)(nil),          // 26: coppice.v1.ResizeDiskRequest
+	(*ResizeDiskResponse)(nil),         // 27: coppice.v1.ResizeDiskResponse
+	(*RemoveRequest)(nil),              // 28: coppice.v1.RemoveRequest
+	(*RemoveResponse)(nil),             // 29: coppice.v1.RemoveResponse
+	(*Deletion)(nil),                   // 30: coppice.v1.Deletion
+	(*DeletedDisk)(nil),                // 31: coppice.v1.DeletedDisk
+	(*DeletedCheckpoint)(nil),          // 32: coppice.v1.DeletedCheckpoint
+	(*ListDeletedRequest)(nil),         // 33: coppice.v1.ListDeletedRequest
+	(*ListDeletedResponse)(nil),        // 34: coppice.v1.ListDeletedResponse
+	(*RestoreRequest)(nil),             // 35: coppice.v1.RestoreRequest
+	(*RestoreResponse)(nil),            // 36: coppice.v1.RestoreResponse
+	(*PurgeRequest)(nil),               // 37: coppice.v1.PurgeRequest
+	(*PurgeResponse)(nil),              // 38: coppice.v1.PurgeResponse
+	(*MeasureSpaceRequest)(nil),        // 39: coppice.v1.MeasureSpaceRequest
+	(*MeasureSpaceResponse)(nil),       // 40: coppice.v1.MeasureSpaceResponse
+	(*ExportRequest)(nil),              // 41: coppice.v1.ExportRequest
+	(*ExportResponse)(nil),             // 42: coppice.v1.ExportResponse
+	(*CreateCheckpointRequest)(nil),    // 43: coppice.v1.CreateCheckpointRequest
+	(*CreateCheckpointResponse)(nil),   // 44: coppice.v1.CreateCheckpointResponse
+	(*ListCheckpointsRequest)(nil),     // 45: coppice.v1.ListCheckpointsRequest
+	(*ListCheckpointsResponse)(nil),    // 46: coppice.v1.ListCheckpointsResponse
+	(*CreateBranchRequest)(nil),        // 47: coppice.v1.CreateBranchRequest
+	(*CreateBranchResponse)(nil),       // 48: coppice.v1.CreateBranchResponse
+	(*RollbackRequest)(nil),            // 49: coppice.v1.RollbackRequest
+	(*RollbackResponse)(nil),           // 50: coppice.v1.RollbackResponse
+	(*Mount)(nil),                      // 51: coppice.v1.Mount
+	(*MountRequest)(nil),               // 52: coppice.v1.MountRequest
+	(*MountResponse)(nil),              // 53: coppice.v1.MountResponse
+	(*UnmountRequest)(nil),             // 54: coppice.v1.UnmountRequest
+	(*UnmountResponse)(nil),            // 55: coppice.v1.UnmountResponse
+	(*GetStatusRequest)(nil),           // 56: coppice.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),          // 57: coppice.v1.GetStatusResponse
+	(*FlushRequest)(nil),               // 58: coppice.v1.FlushRequest
+	(*FlushResponse)(nil),              // 59: coppice.v1.FlushResponse
+	(*CollectGarbageRequest)(nil),      // 60: coppice.v1.CollectGarbageRequest
+	(*CollectGarbageResponse)(nil),     // 61: coppice.v1.CollectGarbageResponse
+	(*CheckRequest)(nil),               // 62: coppice.v1.CheckRequest
+	(*CheckResponse)(nil),              // 63: coppice.v1.CheckResponse
+	(*Damage)(nil),                     // 64: coppice.v1.Damage
+	(*Tenant)(nil),                     // 65: coppice.v1.Tenant
+	(*TenantSettings)(nil),             // 66: coppice.v1.TenantSettings
+	(*CreateTenantRequest)(nil),        // 67: coppice.v1.CreateTenantRequest
+	(*CreateTenantResponse)(nil),       // 68: coppice.v1.CreateTenantResponse
+	(*ListTenantsRequest)(nil),         // 69: coppice.v1.ListTenantsRequest
+	(*ListTenantsResponse)(nil),        // 70: coppice.v1.ListTenantsResponse
+	(*SetTenantRequest)(nil),           // 71: coppice.v1.SetTenantRequest
+	(*SetTenantResponse)(nil),          // 72: coppice.v1.SetTenantResponse
+	(*RemoveTenantRequest)(nil),        // 73: coppice.v1.RemoveTenantRequest
+	(*RemoveTenantResponse)(nil),       // 74: coppice.v1.RemoveTenantResponse
+	(*Token)(nil),                      // 75: coppice.v1.Token
+	(*CreateTokenRequest)(nil),         // 76: coppice.v1.CreateTokenRequest
+	(*CreateTokenResponse)(nil),        // 77: coppice.v1.CreateTokenResponse
+	(*ListTokensRequest)(nil),          // 78: coppice.v1.ListTokensRequest
+	(*ListTokensResponse)(nil),         // 79: coppice.v1.ListTokensResponse
+	(*RevokeTokenRequest)(nil),         // 80: coppice.v1.RevokeTokenRequest
+	(*RevokeTokenResponse)(nil),        // 81: coppice.v1.RevokeTokenResponse
+	(*SetImageRequest)(nil),            // 82: coppice.v1.SetImageRequest
+	(*SetImageResponse)(nil),           // 83: coppice.v1.SetImageResponse
+	(*ListImagesRequest)(nil),          // 84: coppice.v1.ListImagesRequest
+	(*ListImagesResponse)(nil),         // 85: coppice.v1.ListImagesResponse
+	nil,                                // 86: coppice.v1.Disk.LabelsEntry
+	nil,                                // 87: coppice.v1.Checkpoint.LabelsEntry
+	nil,                                // 88: coppice.v1.CreateDiskRequest.LabelsEntry
+	nil,                                // 89: coppice.v1.UpdateRequest.LabelsEntry
+	(*MeasureSpaceResponse_Entry)(nil), // 90: coppice.v1.MeasureSpaceResponse.Entry
+	(*ExportResponse_Start)(nil),       // 91: coppice.v1.ExportResponse.Start
+	nil,                                // 92: coppice.v1.CreateCheckpointRequest.LabelsEntry
+	nil,                                // 93: coppice.v1.CreateBranchRequest.LabelsEntry
+	(*CheckResponse_Progress)(nil),     // 94: coppice.v1.CheckResponse.Progress
+	(*CheckResponse_Report)(nil),       // 95: coppice.v1.CheckResponse.Report
+	(*timestamppb.Timestamp)(nil),      // 96: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),        // 97: google.protobuf.Duration
+	(*Report)(nil),                     // 98: coppice.v1.Report
+	(*DiffRequest)(nil),                // 99: coppice.v1.DiffRequest
+	(*MergeRequest)(nil),               // 100: coppice.v1.MergeRequest
+	(*WatchRequest)(nil),               // 101: coppice.v1.WatchRequest
+	(*GetHomeRequest)(nil),             // 102: coppice.v1.GetHomeRequest
+	(*BeginTryRequest)(nil),            // 103: coppice.v1.BeginTryRequest
+	(*EndTryRequest)(nil),              // 104: coppice.v1.EndTryRequest
+	(*DiffResponse)(nil),               // 105: coppice.v1.DiffResponse
+	(*MergeResponse)(nil),              // 106: coppice.v1.MergeResponse
+	(*WatchResponse)(nil),              // 107: coppice.v1.WatchResponse
+	(*GetHomeResponse)(nil),            // 108: coppice.v1.GetHomeResponse
+	(*BeginTryResponse)(nil),           // 109: coppice.v1.BeginTryResponse
+	(*EndTryResponse)(nil),             // 110: coppice.v1.EndTryResponse
 }
 var file_api_v1_coppice_proto_depIdxs = []int32{
-	93,  // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
+	96,  // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
 	5,   // 1: coppice.v1.Disk.sessions:type_name -> coppice.v1.Session
 	2,   // 2: coppice.v1.Disk.link:type_name -> coppice.v1.Link
-	84,  // 3: coppice.v1.Disk.labels:type_name -> coppice.v1.Disk.LabelsEntry
-	93,  // 4: coppice.v1.Disk.expires:type_name -> google.protobuf.Timestamp
+	86,  // 3: coppice.v1.Disk.labels:type_name -> coppice.v1.Disk.LabelsEntry
+	96,  // 4: coppice.v1.Disk.expires:type_name -> google.protobuf.Timestamp
 	1,   // 5: coppice.v1.Disk.schedule:type_name -> coppice.v1.Schedule
-	94,  // 6: coppice.v1.Schedule.every:type_name -> google.protobuf.Duration
-	94,  // 7: coppice.v1.Schedule.keep_for:type_name -> google.protobuf.Duration
-	94,  // 8: coppice.v1.Link.refresh:type_name -> google.protobuf.Duration
+	97,  // 6: coppice.v1.Schedule.every:type_name -> google.protobuf.Duration
+	97,  // 7: coppice.v1.Schedule.keep_for:type_name -> google.protobuf.Duration
+	97,  // 8: coppice.v1.Link.refresh:type_name -> google.protobuf.Duration
 	3,   // 9: coppice.v1.Link.conflicts:type_name -> coppice.v1.Conflict
 	4,   // 10: coppice.v1.Link.skipped:type_name -> coppice.v1.SkippedKey
 	9,   // 11: coppice.v1.Link.owner:type_name -> coppice.v1.Owner
-	93,  // 12: coppice.v1.Conflict.time:type_name -> google.protobuf.Timestamp
-	94,  // 13: coppice.v1.Session.silent:type_name -> google.protobuf.Duration
+	96,  // 12: coppice.v1.Conflict.time:type_name -> google.protobuf.Timestamp
+	97,  // 13: coppice.v1.Session.silent:type_name -> google.protobuf.Duration
 	6,   // 14: coppice.v1.Session.locks:type_name -> coppice.v1.Lock
-	93,  // 15: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
-	85,  // 16: coppice.v1.Checkpoint.labels:type_name -> coppice.v1.Checkpoint.LabelsEntry
-	93,  // 17: coppice.v1.Checkpoint.expires:type_name -> google.protobuf.Timestamp
+	96,  // 15: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
+	87,  // 16: coppice.v1.Checkpoint.labels:type_name -> coppice.v1.Checkpoint.LabelsEntry
+	96,  // 17: coppice.v1.Checkpoint.expires:type_name -> google.protobuf.Timestamp
 	10,  // 18: coppice.v1.CreateDiskRequest.link:type_name -> coppice.v1.LinkOptions
-	86,  // 19: coppice.v1.CreateDiskRequest.labels:type_name -> coppice.v1.CreateDiskRequest.LabelsEntry
-	94,  // 20: coppice.v1.CreateDiskRequest.ttl:type_name -> google.protobuf.Duration
+	88,  // 19: coppice.v1.CreateDiskRequest.labels:type_name -> coppice.v1.CreateDiskRequest.LabelsEntry
+	97,  // 20: coppice.v1.CreateDiskRequest.ttl:type_name -> google.protobuf.Duration
 	9,   // 21: coppice.v1.CreateDiskRequest.owner:type_name -> coppice.v1.Owner
-	94,  // 22: coppice.v1.LinkOptions.refresh:type_name -> google.protobuf.Duration
+	97,  // 22: coppice.v1.LinkOptions.refresh:type_name -> google.protobuf.Duration
 	0,   // 23: coppice.v1.CreateDiskResponse.disk:type_name -> coppice.v1.Disk
 	15,  // 24: coppice.v1.Piece.entry:type_name -> coppice.v1.Entry
-	93,  // 25: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
+	96,  // 25: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
 	16,  // 26: coppice.v1.Entry.xattrs:type_name -> coppice.v1.Xattr
 	8,   // 27: coppice.v1.ImportDiskRequest.disk:type_name -> coppice.v1.CreateDiskRequest
 	14,  // 28: coppice.v1.ImportDiskRequest.piece:type_name -> coppice.v1.Piece
@@ -6477,16 +6887,16 @@ var file_api_v1_coppice_proto_depIdxs = []int32{
 	19,  // 30: coppice.v1.ImportDiskResponse.dropped_acls:type_name -> coppice.v1.DroppedAcl
 	0,   // 31: coppice.v1.ListDisksResponse.disks:type_name -> coppice.v1.Disk
 	0,   // 32: coppice.v1.GetDiskResponse.disk:type_name -> coppice.v1.Disk
-	95,  // 33: coppice.v1.GetDiskResponse.report:type_name -> coppice.v1.Report
-	93,  // 34: coppice.v1.GetDiskResponse.flushed:type_name -> google.protobuf.Timestamp
-	87,  // 35: coppice.v1.UpdateRequest.labels:type_name -> coppice.v1.UpdateRequest.LabelsEntry
-	94,  // 36: coppice.v1.UpdateRequest.ttl:type_name -> google.protobuf.Duration
+	98,  // 33: coppice.v1.GetDiskResponse.report:type_name -> coppice.v1.Report
+	96,  // 34: coppice.v1.GetDiskResponse.flushed:type_name -> google.protobuf.Timestamp
+	89,  // 35: coppice.v1.UpdateRequest.labels:type_name -> coppice.v1.UpdateRequest.LabelsEntry
+	97,  // 36: coppice.v1.UpdateRequest.ttl:type_name -> google.protobuf.Duration
 	1,   // 37: coppice.v1.UpdateRequest.schedule:type_name -> coppice.v1.Schedule
 	0,   // 38: coppice.v1.UpdateResponse.disk:type_name -> coppice.v1.Disk
 	7,   // 39: coppice.v1.UpdateResponse.checkpoint:type_name -> coppice.v1.Checkpoint
 	0,   // 40: coppice.v1.ResizeDiskResponse.disk:type_name -> coppice.v1.Disk
-	93,  // 41: coppice.v1.Deletion.deleted:type_name -> google.protobuf.Timestamp
-	93,  // 42: coppice.v1.Deletion.restorable_until:type_name -> google.protobuf.Timestamp
+	96,  // 41: coppice.v1.Deletion.deleted:type_name -> google.protobuf.Timestamp
+	96,  // 42: coppice.v1.Deletion.restorable_until:type_name -> google.protobuf.Timestamp
 	0,   // 43: coppice.v1.DeletedDisk.disk:type_name -> coppice.v1.Disk
 	30,  // 44: coppice.v1.DeletedDisk.deletion:type_name -> coppice.v1.Deletion
 	7,   // 45: coppice.v1.DeletedCheckpoint.checkpoint:type_name -> coppice.v1.Checkpoint
@@ -6495,113 +6905,121 @@ var file_api_v1_coppice_proto_depIdxs = []int32{
 	32,  // 48: coppice.v1.ListDeletedResponse.checkpoints:type_name -> coppice.v1.DeletedCheckpoint
 	0,   // 49: coppice.v1.RestoreResponse.disk:type_name -> coppice.v1.Disk
 	7,   // 50: coppice.v1.RestoreResponse.checkpoint:type_name -> coppice.v1.Checkpoint
-	88,  // 51: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
-	14,  // 52: coppice.v1.ExportResponse.piece:type_name -> coppice.v1.Piece
-	89,  // 53: coppice.v1.CreateCheckpointRequest.labels:type_name -> coppice.v1.CreateCheckpointRequest.LabelsEntry
-	94,  // 54: coppice.v1.CreateCheckpointRequest.ttl:type_name -> google.protobuf.Duration
-	7,   // 55: coppice.v1.CreateCheckpointResponse.checkpoint:type_name -> coppice.v1.Checkpoint
-	7,   // 56: coppice.v1.ListCheckpointsResponse.checkpoints:type_name -> coppice.v1.Checkpoint
-	90,  // 57: coppice.v1.CreateBranchRequest.labels:type_name -> coppice.v1.CreateBranchRequest.LabelsEntry
-	94,  // 58: coppice.v1.CreateBranchRequest.ttl:type_name -> google.protobuf.Duration
-	0,   // 59: coppice.v1.CreateBranchResponse.disks:type_name -> coppice.v1.Disk
-	7,   // 60: coppice.v1.RollbackResponse.to:type_name -> coppice.v1.Checkpoint
-	7,   // 61: coppice.v1.RollbackResponse.saved:type_name -> coppice.v1.Checkpoint
-	49,  // 62: coppice.v1.MountRequest.mount:type_name -> coppice.v1.Mount
-	49,  // 63: coppice.v1.MountResponse.mount:type_name -> coppice.v1.Mount
-	49,  // 64: coppice.v1.UnmountResponse.mount:type_name -> coppice.v1.Mount
-	49,  // 65: coppice.v1.GetStatusResponse.mounts:type_name -> coppice.v1.Mount
-	93,  // 66: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
-	93,  // 67: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
-	94,  // 68: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
-	91,  // 69: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
-	92,  // 70: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
-	64,  // 71: coppice.v1.CreateTenantRequest.settings:type_name -> coppice.v1.TenantSettings
-	63,  // 72: coppice.v1.CreateTenantResponse.tenant:type_name -> coppice.v1.Tenant
-	63,  // 73: coppice.v1.ListTenantsResponse.tenants:type_name -> coppice.v1.Tenant
-	64,  // 74: coppice.v1.SetTenantRequest.settings:type_name -> coppice.v1.TenantSettings
-	63,  // 75: coppice.v1.SetTenantResponse.tenant:type_name -> coppice.v1.Tenant
-	93,  // 76: coppice.v1.Token.created:type_name -> google.protobuf.Timestamp
-	93,  // 77: coppice.v1.Token.expires:type_name -> google.protobuf.Timestamp
-	94,  // 78: coppice.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	73,  // 79: coppice.v1.CreateTokenResponse.token:type_name -> coppice.v1.Token
-	73,  // 80: coppice.v1.ListTokensResponse.tokens:type_name -> coppice.v1.Token
-	7,   // 81: coppice.v1.ListImagesResponse.images:type_name -> coppice.v1.Checkpoint
-	62,  // 82: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
-	8,   // 83: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
-	17,  // 84: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
-	20,  // 85: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
-	22,  // 86: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
-	26,  // 87: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
-	28,  // 88: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
-	33,  // 89: coppice.v1.DiskService.ListDeleted:input_type -> coppice.v1.ListDeletedRequest
-	35,  // 90: coppice.v1.DiskService.Restore:input_type -> coppice.v1.RestoreRequest
-	37,  // 91: coppice.v1.DiskService.Purge:input_type -> coppice.v1.PurgeRequest
-	39,  // 92: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
-	41,  // 93: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
-	43,  // 94: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
-	45,  // 95: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
-	47,  // 96: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
-	11,  // 97: coppice.v1.DiskService.Refresh:input_type -> coppice.v1.RefreshRequest
-	24,  // 98: coppice.v1.DiskService.Update:input_type -> coppice.v1.UpdateRequest
-	96,  // 99: coppice.v1.DiskService.Diff:input_type -> coppice.v1.DiffRequest
-	97,  // 100: coppice.v1.DiskService.Merge:input_type -> coppice.v1.MergeRequest
-	98,  // 101: coppice.v1.DiskService.BeginTry:input_type -> coppice.v1.BeginTryRequest
-	99,  // 102: coppice.v1.DiskService.EndTry:input_type -> coppice.v1.EndTryRequest
-	54,  // 103: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
-	50,  // 104: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
-	52,  // 105: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
-	56,  // 106: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
-	58,  // 107: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
-	60,  // 108: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
-	65,  // 109: coppice.v1.AccessService.CreateTenant:input_type -> coppice.v1.CreateTenantRequest
-	67,  // 110: coppice.v1.AccessService.ListTenants:input_type -> coppice.v1.ListTenantsRequest
-	69,  // 111: coppice.v1.AccessService.SetTenant:input_type -> coppice.v1.SetTenantRequest
-	71,  // 112: coppice.v1.AccessService.RemoveTenant:input_type -> coppice.v1.RemoveTenantRequest
-	74,  // 113: coppice.v1.AccessService.CreateToken:input_type -> coppice.v1.CreateTokenRequest
-	76,  // 114: coppice.v1.AccessService.ListTokens:input_type -> coppice.v1.ListTokensRequest
-	78,  // 115: coppice.v1.AccessService.RevokeToken:input_type -> coppice.v1.RevokeTokenRequest
-	80,  // 116: coppice.v1.AccessService.SetImage:input_type -> coppice.v1.SetImageRequest
-	82,  // 117: coppice.v1.AccessService.ListImages:input_type -> coppice.v1.ListImagesRequest
-	13,  // 118: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
-	18,  // 119: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
-	21,  // 120: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
-	23,  // 121: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
-	27,  // 122: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
-	29,  // 123: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
-	34,  // 124: coppice.v1.DiskService.ListDeleted:output_type -> coppice.v1.ListDeletedResponse
-	36,  // 125: coppice.v1.DiskService.Restore:output_type -> coppice.v1.RestoreResponse
-	38,  // 126: coppice.v1.DiskService.Purge:output_type -> coppice.v1.PurgeResponse
-	40,  // 127: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
-	42,  // 128: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
-	44,  // 129: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
-	46,  // 130: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
-	48,  // 131: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
-	12,  // 132: coppice.v1.DiskService.Refresh:output_type -> coppice.v1.RefreshResponse
-	25,  // 133: coppice.v1.DiskService.Update:output_type -> coppice.v1.UpdateResponse
-	100, // 134: coppice.v1.DiskService.Diff:output_type -> coppice.v1.DiffResponse
-	101, // 135: coppice.v1.DiskService.Merge:output_type -> coppice.v1.MergeResponse
-	102, // 136: coppice.v1.DiskService.BeginTry:output_type -> coppice.v1.BeginTryResponse
-	103, // 137: coppice.v1.DiskService.EndTry:output_type -> coppice.v1.EndTryResponse
-	55,  // 138: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
-	51,  // 139: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
-	53,  // 140: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
-	57,  // 141: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
-	59,  // 142: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
-	61,  // 143: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
-	66,  // 144: coppice.v1.AccessService.CreateTenant:output_type -> coppice.v1.CreateTenantResponse
-	68,  // 145: coppice.v1.AccessService.ListTenants:output_type -> coppice.v1.ListTenantsResponse
-	70,  // 146: coppice.v1.AccessService.SetTenant:output_type -> coppice.v1.SetTenantResponse
-	72,  // 147: coppice.v1.AccessService.RemoveTenant:output_type -> coppice.v1.RemoveTenantResponse
-	75,  // 148: coppice.v1.AccessService.CreateToken:output_type -> coppice.v1.CreateTokenResponse
-	77,  // 149: coppice.v1.AccessService.ListTokens:output_type -> coppice.v1.ListTokensResponse
-	79,  // 150: coppice.v1.AccessService.RevokeToken:output_type -> coppice.v1.RevokeTokenResponse
-	81,  // 151: coppice.v1.AccessService.SetImage:output_type -> coppice.v1.SetImageResponse
-	83,  // 152: coppice.v1.AccessService.ListImages:output_type -> coppice.v1.ListImagesResponse
-	118, // [118:153] is the sub-list for method output_type
-	83,  // [83:118] is the sub-list for method input_type
-	83,  // [83:83] is the sub-list for extension type_name
-	83,  // [83:83] is the sub-list for extension extendee
-	0,   // [0:83] is the sub-list for field type_name
+	97,  // 51: coppice.v1.MeasureSpaceRequest.timeout:type_name -> google.protobuf.Duration
+	90,  // 52: coppice.v1.MeasureSpaceResponse.entries:type_name -> coppice.v1.MeasureSpaceResponse.Entry
+	91,  // 53: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
+	14,  // 54: coppice.v1.ExportResponse.piece:type_name -> coppice.v1.Piece
+	92,  // 55: coppice.v1.CreateCheckpointRequest.labels:type_name -> coppice.v1.CreateCheckpointRequest.LabelsEntry
+	97,  // 56: coppice.v1.CreateCheckpointRequest.ttl:type_name -> google.protobuf.Duration
+	7,   // 57: coppice.v1.CreateCheckpointResponse.checkpoint:type_name -> coppice.v1.Checkpoint
+	7,   // 58: coppice.v1.ListCheckpointsResponse.checkpoints:type_name -> coppice.v1.Checkpoint
+	93,  // 59: coppice.v1.CreateBranchRequest.labels:type_name -> coppice.v1.CreateBranchRequest.LabelsEntry
+	97,  // 60: coppice.v1.CreateBranchRequest.ttl:type_name -> google.protobuf.Duration
+	0,   // 61: coppice.v1.CreateBranchResponse.disks:type_name -> coppice.v1.Disk
+	7,   // 62: coppice.v1.RollbackResponse.to:type_name -> coppice.v1.Checkpoint
+	7,   // 63: coppice.v1.RollbackResponse.saved:type_name -> coppice.v1.Checkpoint
+	51,  // 64: coppice.v1.MountRequest.mount:type_name -> coppice.v1.Mount
+	51,  // 65: coppice.v1.MountResponse.mount:type_name -> coppice.v1.Mount
+	51,  // 66: coppice.v1.UnmountResponse.mount:type_name -> coppice.v1.Mount
+	51,  // 67: coppice.v1.GetStatusResponse.mounts:type_name -> coppice.v1.Mount
+	96,  // 68: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
+	96,  // 69: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
+	97,  // 70: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
+	94,  // 71: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
+	95,  // 72: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
+	66,  // 73: coppice.v1.CreateTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	65,  // 74: coppice.v1.CreateTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	65,  // 75: coppice.v1.ListTenantsResponse.tenants:type_name -> coppice.v1.Tenant
+	66,  // 76: coppice.v1.SetTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	65,  // 77: coppice.v1.SetTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	96,  // 78: coppice.v1.Token.created:type_name -> google.protobuf.Timestamp
+	96,  // 79: coppice.v1.Token.expires:type_name -> google.protobuf.Timestamp
+	97,  // 80: coppice.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	75,  // 81: coppice.v1.CreateTokenResponse.token:type_name -> coppice.v1.Token
+	75,  // 82: coppice.v1.ListTokensResponse.tokens:type_name -> coppice.v1.Token
+	7,   // 83: coppice.v1.ListImagesResponse.images:type_name -> coppice.v1.Checkpoint
+	64,  // 84: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
+	8,   // 85: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
+	17,  // 86: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
+	20,  // 87: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
+	22,  // 88: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
+	26,  // 89: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
+	28,  // 90: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
+	33,  // 91: coppice.v1.DiskService.ListDeleted:input_type -> coppice.v1.ListDeletedRequest
+	35,  // 92: coppice.v1.DiskService.Restore:input_type -> coppice.v1.RestoreRequest
+	37,  // 93: coppice.v1.DiskService.Purge:input_type -> coppice.v1.PurgeRequest
+	41,  // 94: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
+	43,  // 95: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
+	45,  // 96: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
+	47,  // 97: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
+	49,  // 98: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
+	11,  // 99: coppice.v1.DiskService.Refresh:input_type -> coppice.v1.RefreshRequest
+	24,  // 100: coppice.v1.DiskService.Update:input_type -> coppice.v1.UpdateRequest
+	99,  // 101: coppice.v1.DiskService.Diff:input_type -> coppice.v1.DiffRequest
+	100, // 102: coppice.v1.DiskService.Merge:input_type -> coppice.v1.MergeRequest
+	101, // 103: coppice.v1.DiskService.Watch:input_type -> coppice.v1.WatchRequest
+	102, // 104: coppice.v1.DiskService.GetHome:input_type -> coppice.v1.GetHomeRequest
+	39,  // 105: coppice.v1.DiskService.MeasureSpace:input_type -> coppice.v1.MeasureSpaceRequest
+	103, // 106: coppice.v1.DiskService.BeginTry:input_type -> coppice.v1.BeginTryRequest
+	104, // 107: coppice.v1.DiskService.EndTry:input_type -> coppice.v1.EndTryRequest
+	56,  // 108: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
+	52,  // 109: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
+	54,  // 110: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
+	58,  // 111: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
+	60,  // 112: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
+	62,  // 113: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
+	67,  // 114: coppice.v1.AccessService.CreateTenant:input_type -> coppice.v1.CreateTenantRequest
+	69,  // 115: coppice.v1.AccessService.ListTenants:input_type -> coppice.v1.ListTenantsRequest
+	71,  // 116: coppice.v1.AccessService.SetTenant:input_type -> coppice.v1.SetTenantRequest
+	73,  // 117: coppice.v1.AccessService.RemoveTenant:input_type -> coppice.v1.RemoveTenantRequest
+	76,  // 118: coppice.v1.AccessService.CreateToken:input_type -> coppice.v1.CreateTokenRequest
+	78,  // 119: coppice.v1.AccessService.ListTokens:input_type -> coppice.v1.ListTokensRequest
+	80,  // 120: coppice.v1.AccessService.RevokeToken:input_type -> coppice.v1.RevokeTokenRequest
+	82,  // 121: coppice.v1.AccessService.SetImage:input_type -> coppice.v1.SetImageRequest
+	84,  // 122: coppice.v1.AccessService.ListImages:input_type -> coppice.v1.ListImagesRequest
+	13,  // 123: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
+	18,  // 124: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
+	21,  // 125: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
+	23,  // 126: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
+	27,  // 127: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
+	29,  // 128: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
+	34,  // 129: coppice.v1.DiskService.ListDeleted:output_type -> coppice.v1.ListDeletedResponse
+	36,  // 130: coppice.v1.DiskService.Restore:output_type -> coppice.v1.RestoreResponse
+	38,  // 131: coppice.v1.DiskService.Purge:output_type -> coppice.v1.PurgeResponse
+	42,  // 132: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
+	44,  // 133: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
+	46,  // 134: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
+	48,  // 135: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
+	50,  // 136: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
+	12,  // 137: coppice.v1.DiskService.Refresh:output_type -> coppice.v1.RefreshResponse
+	25,  // 138: coppice.v1.DiskService.Update:output_type -> coppice.v1.UpdateResponse
+	105, // 139: coppice.v1.DiskService.Diff:output_type -> coppice.v1.DiffResponse
+	106, // 140: coppice.v1.DiskService.Merge:output_type -> coppice.v1.MergeResponse
+	107, // 141: coppice.v1.DiskService.Watch:output_type -> coppice.v1.WatchResponse
+	108, // 142: coppice.v1.DiskService.GetHome:output_type -> coppice.v1.GetHomeResponse
+	40,  // 143: coppice.v1.DiskService.MeasureSpace:output_type -> coppice.v1.MeasureSpaceResponse
+	109, // 144: coppice.v1.DiskService.BeginTry:output_type -> coppice.v1.BeginTryResponse
+	110, // 145: coppice.v1.DiskService.EndTry:output_type -> coppice.v1.EndTryResponse
+	57,  // 146: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
+	53,  // 147: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
+	55,  // 148: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
+	59,  // 149: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
+	61,  // 150: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
+	63,  // 151: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
+	68,  // 152: coppice.v1.AccessService.CreateTenant:output_type -> coppice.v1.CreateTenantResponse
+	70,  // 153: coppice.v1.AccessService.ListTenants:output_type -> coppice.v1.ListTenantsResponse
+	72,  // 154: coppice.v1.AccessService.SetTenant:output_type -> coppice.v1.SetTenantResponse
+	74,  // 155: coppice.v1.AccessService.RemoveTenant:output_type -> coppice.v1.RemoveTenantResponse
+	77,  // 156: coppice.v1.AccessService.CreateToken:output_type -> coppice.v1.CreateTokenResponse
+	79,  // 157: coppice.v1.AccessService.ListTokens:output_type -> coppice.v1.ListTokensResponse
+	81,  // 158: coppice.v1.AccessService.RevokeToken:output_type -> coppice.v1.RevokeTokenResponse
+	83,  // 159: coppice.v1.AccessService.SetImage:output_type -> coppice.v1.SetImageResponse
+	85,  // 160: coppice.v1.AccessService.ListImages:output_type -> coppice.v1.ListImagesResponse
+	123, // [123:161] is the sub-list for method output_type
+	85,  // [85:123] is the sub-list for method input_type
+	85,  // [85:85] is the sub-list for extension type_name
+	85,  // [85:85] is the sub-list for extension extendee
+	0,   // [0:85] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_coppice_proto_init() }
@@ -6624,23 +7042,23 @@ func file_api_v1_coppice_proto_init() {
 		(*RestoreResponse_Disk)(nil),
 		(*RestoreResponse_Checkpoint)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[40].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[42].OneofWrappers = []any{
 		(*ExportResponse_Start_)(nil),
 		(*ExportResponse_Piece)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[61].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[63].OneofWrappers = []any{
 		(*CheckResponse_Progress_)(nil),
 		(*CheckResponse_Report_)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[64].OneofWrappers = []any{}
-	file_api_v1_coppice_proto_msgTypes[74].OneofWrappers = []any{}
+	file_api_v1_coppice_proto_msgTypes[66].OneofWrappers = []any{}
+	file_api_v1_coppice_proto_msgTypes[76].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_coppice_proto_rawDesc), len(file_api_v1_coppice_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   93,
+			NumMessages:   96,
 			NumExtensions: 0,
 			NumServices:   3,
 		},

@@ -39,6 +39,8 @@ const (
 	FileServiceWriteFileProcedure = "/coppice.v1.FileService/WriteFile"
 	// FileServiceListFilesProcedure is the fully-qualified name of the FileService's ListFiles RPC.
 	FileServiceListFilesProcedure = "/coppice.v1.FileService/ListFiles"
+	// FileServiceSearchFilesProcedure is the fully-qualified name of the FileService's SearchFiles RPC.
+	FileServiceSearchFilesProcedure = "/coppice.v1.FileService/SearchFiles"
 	// FileServiceRemoveFileProcedure is the fully-qualified name of the FileService's RemoveFile RPC.
 	FileServiceRemoveFileProcedure = "/coppice.v1.FileService/RemoveFile"
 )
@@ -50,7 +52,9 @@ type FileServiceClient interface {
 	// WriteFile replaces a file in one durable step, and makes any missing parent directories.
 	WriteFile(context.Context) (*connect.ClientStreamForClientSimple[WriteFileRequest, WriteFileResponse], error)
 	ListFiles(context.Context, *ListFilesRequest) (*connect.ServerStreamForClient[ListFilesResponse], error)
-	// RemoveFile removes a file of any type, or an empty directory.
+	// SearchFiles finds the lines of text files that match a pattern.
+	SearchFiles(context.Context, *SearchFilesRequest) (*SearchFilesResponse, error)
+	// RemoveFile removes a file of any type, or an empty directory. Given a symbolic link, it removes the link.
 	RemoveFile(context.Context, *RemoveFileRequest) (*RemoveFileResponse, error)
 }
 
@@ -83,6 +87,12 @@ func NewFileServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 			connect.WithSchema(fileServiceMethods.ByName("ListFiles")),
 			connect.WithClientOptions(opts...),
 		),
+		searchFiles: connect.NewClient[SearchFilesRequest, SearchFilesResponse](
+			httpClient,
+			baseURL+FileServiceSearchFilesProcedure,
+			connect.WithSchema(fileServiceMethods.ByName("SearchFiles")),
+			connect.WithClientOptions(opts...),
+		),
 		removeFile: connect.NewClient[RemoveFileRequest, RemoveFileResponse](
 			httpClient,
 			baseURL+FileServiceRemoveFileProcedure,
@@ -94,10 +104,11 @@ func NewFileServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 
 // fileServiceClient implements FileServiceClient.
 type fileServiceClient struct {
-	readFile   *connect.Client[ReadFileRequest, ReadFileResponse]
-	writeFile  *connect.Client[WriteFileRequest, WriteFileResponse]
-	listFiles  *connect.Client[ListFilesRequest, ListFilesResponse]
-	removeFile *connect.Client[RemoveFileRequest, RemoveFileResponse]
+	readFile    *connect.Client[ReadFileRequest, ReadFileResponse]
+	writeFile   *connect.Client[WriteFileRequest, WriteFileResponse]
+	listFiles   *connect.Client[ListFilesRequest, ListFilesResponse]
+	searchFiles *connect.Client[SearchFilesRequest, SearchFilesResponse]
+	removeFile  *connect.Client[RemoveFileRequest, RemoveFileResponse]
 }
 
 // ReadFile calls coppice.v1.FileService.ReadFile.
@@ -113,6 +124,15 @@ func (c *fileServiceClient) WriteFile(ctx context.Context) (*connect.ClientStrea
 // ListFiles calls coppice.v1.FileService.ListFiles.
 func (c *fileServiceClient) ListFiles(ctx context.Context, req *ListFilesRequest) (*connect.ServerStreamForClient[ListFilesResponse], error) {
 	return c.listFiles.CallServerStream(ctx, connect.NewRequest(req))
+}
+
+// SearchFiles calls coppice.v1.FileService.SearchFiles.
+func (c *fileServiceClient) SearchFiles(ctx context.Context, req *SearchFilesRequest) (*SearchFilesResponse, error) {
+	response, err := c.searchFiles.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
 }
 
 // RemoveFile calls coppice.v1.FileService.RemoveFile.
@@ -131,7 +151,9 @@ type FileServiceHandler interface {
 	// WriteFile replaces a file in one durable step, and makes any missing parent directories.
 	WriteFile(context.Context, *connect.ClientStream[WriteFileRequest]) (*WriteFileResponse, error)
 	ListFiles(context.Context, *ListFilesRequest, *connect.ServerStream[ListFilesResponse]) error
-	// RemoveFile removes a file of any type, or an empty directory.
+	// SearchFiles finds the lines of text files that match a pattern.
+	SearchFiles(context.Context, *SearchFilesRequest) (*SearchFilesResponse, error)
+	// RemoveFile removes a file of any type, or an empty directory. Given a symbolic link, it removes the link.
 	RemoveFile(context.Context, *RemoveFileRequest) (*RemoveFileResponse, error)
 }
 
@@ -160,6 +182,12 @@ func NewFileServiceHandler(svc FileServiceHandler, opts ...connect.HandlerOption
 		connect.WithSchema(fileServiceMethods.ByName("ListFiles")),
 		connect.WithHandlerOptions(opts...),
 	)
+	fileServiceSearchFilesHandler := connect.NewUnaryHandlerSimple(
+		FileServiceSearchFilesProcedure,
+		svc.SearchFiles,
+		connect.WithSchema(fileServiceMethods.ByName("SearchFiles")),
+		connect.WithHandlerOptions(opts...),
+	)
 	fileServiceRemoveFileHandler := connect.NewUnaryHandlerSimple(
 		FileServiceRemoveFileProcedure,
 		svc.RemoveFile,
@@ -174,6 +202,8 @@ func NewFileServiceHandler(svc FileServiceHandler, opts ...connect.HandlerOption
 			fileServiceWriteFileHandler.ServeHTTP(w, r)
 		case FileServiceListFilesProcedure:
 			fileServiceListFilesHandler.ServeHTTP(w, r)
+		case FileServiceSearchFilesProcedure:
+			fileServiceSearchFilesHandler.ServeHTTP(w, r)
 		case FileServiceRemoveFileProcedure:
 			fileServiceRemoveFileHandler.ServeHTTP(w, r)
 		default:
@@ -195,6 +225,10 @@ func (UnimplementedFileServiceHandler) WriteFile(context.Context, *connect.Clien
 
 func (UnimplementedFileServiceHandler) ListFiles(context.Context, *ListFilesRequest, *connect.ServerStream[ListFilesResponse]) error {
 	return connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.FileService.ListFiles is not implemented"))
+}
+
+func (UnimplementedFileServiceHandler) SearchFiles(context.Context, *SearchFilesRequest) (*SearchFilesResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.FileService.SearchFiles is not implemented"))
 }
 
 func (UnimplementedFileServiceHandler) RemoveFile(context.Context, *RemoveFileRequest) (*RemoveFileResponse, error) {

@@ -29,11 +29,13 @@ type Report struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
 	LastSession *LastSession           `protobuf:"bytes,1,opt,name=last_session,json=lastSession,proto3" json:"last_session,omitempty"`
 	// The changes since the last good checkpoint. Unset if no checkpoint is marked good.
-	SinceGood     *Tally `protobuf:"bytes,2,opt,name=since_good,json=sinceGood,proto3" json:"since_good,omitempty"`
-	RunningTry    *Try   `protobuf:"bytes,3,opt,name=running_try,json=runningTry,proto3" json:"running_try,omitempty"`
-	LastTry       *Try   `protobuf:"bytes,4,opt,name=last_try,json=lastTry,proto3" json:"last_try,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	SinceGood  *Tally `protobuf:"bytes,2,opt,name=since_good,json=sinceGood,proto3" json:"since_good,omitempty"`
+	RunningTry *Try   `protobuf:"bytes,3,opt,name=running_try,json=runningTry,proto3" json:"running_try,omitempty"`
+	LastTry    *Try   `protobuf:"bytes,4,opt,name=last_try,json=lastTry,proto3" json:"last_try,omitempty"`
+	// Only GetDisk with installs sets this field.
+	UnfinishedInstalls []*UnfinishedInstall `protobuf:"bytes,5,rep,name=unfinished_installs,json=unfinishedInstalls,proto3" json:"unfinished_installs,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *Report) Reset() {
@@ -94,6 +96,76 @@ func (x *Report) GetLastTry() *Try {
 	return nil
 }
 
+func (x *Report) GetUnfinishedInstalls() []*UnfinishedInstall {
+	if x != nil {
+		return x.UnfinishedInstalls
+	}
+	return nil
+}
+
+// UnfinishedInstall is a package manager's work that was cut off, or is still going on.
+type UnfinishedInstall struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "pip", "npm" or "dpkg".
+	Manager string `protobuf:"bytes,1,opt,name=manager,proto3" json:"manager,omitempty"`
+	Dir     []byte `protobuf:"bytes,2,opt,name=dir,proto3" json:"dir,omitempty"`
+	// What shows that the install is unfinished.
+	Sign          string `protobuf:"bytes,3,opt,name=sign,proto3" json:"sign,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UnfinishedInstall) Reset() {
+	*x = UnfinishedInstall{}
+	mi := &file_api_v1_loop_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UnfinishedInstall) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UnfinishedInstall) ProtoMessage() {}
+
+func (x *UnfinishedInstall) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_loop_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UnfinishedInstall.ProtoReflect.Descriptor instead.
+func (*UnfinishedInstall) Descriptor() ([]byte, []int) {
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *UnfinishedInstall) GetManager() string {
+	if x != nil {
+		return x.Manager
+	}
+	return ""
+}
+
+func (x *UnfinishedInstall) GetDir() []byte {
+	if x != nil {
+		return x.Dir
+	}
+	return nil
+}
+
+func (x *UnfinishedInstall) GetSign() string {
+	if x != nil {
+		return x.Sign
+	}
+	return ""
+}
+
 // LastSession is how the last mount or connection that could write the disk ended.
 type LastSession struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -116,7 +188,7 @@ type LastSession struct {
 
 func (x *LastSession) Reset() {
 	*x = LastSession{}
-	mi := &file_api_v1_loop_proto_msgTypes[1]
+	mi := &file_api_v1_loop_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -128,7 +200,7 @@ func (x *LastSession) String() string {
 func (*LastSession) ProtoMessage() {}
 
 func (x *LastSession) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[1]
+	mi := &file_api_v1_loop_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -141,7 +213,7 @@ func (x *LastSession) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LastSession.ProtoReflect.Descriptor instead.
 func (*LastSession) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{1}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *LastSession) GetEnded() string {
@@ -224,7 +296,7 @@ type Tally struct {
 
 func (x *Tally) Reset() {
 	*x = Tally{}
-	mi := &file_api_v1_loop_proto_msgTypes[2]
+	mi := &file_api_v1_loop_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -236,7 +308,7 @@ func (x *Tally) String() string {
 func (*Tally) ProtoMessage() {}
 
 func (x *Tally) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[2]
+	mi := &file_api_v1_loop_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -249,7 +321,7 @@ func (x *Tally) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tally.ProtoReflect.Descriptor instead.
 func (*Tally) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{2}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Tally) GetAdded() int64 {
@@ -315,7 +387,7 @@ type Try struct {
 
 func (x *Try) Reset() {
 	*x = Try{}
-	mi := &file_api_v1_loop_proto_msgTypes[3]
+	mi := &file_api_v1_loop_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -327,7 +399,7 @@ func (x *Try) String() string {
 func (*Try) ProtoMessage() {}
 
 func (x *Try) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[3]
+	mi := &file_api_v1_loop_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -340,7 +412,7 @@ func (x *Try) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Try.ProtoReflect.Descriptor instead.
 func (*Try) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{3}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Try) GetId() uint64 {
@@ -419,7 +491,7 @@ type BeginTryRequest struct {
 
 func (x *BeginTryRequest) Reset() {
 	*x = BeginTryRequest{}
-	mi := &file_api_v1_loop_proto_msgTypes[4]
+	mi := &file_api_v1_loop_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -431,7 +503,7 @@ func (x *BeginTryRequest) String() string {
 func (*BeginTryRequest) ProtoMessage() {}
 
 func (x *BeginTryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[4]
+	mi := &file_api_v1_loop_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -444,7 +516,7 @@ func (x *BeginTryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BeginTryRequest.ProtoReflect.Descriptor instead.
 func (*BeginTryRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{4}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *BeginTryRequest) GetDisk() string {
@@ -480,7 +552,7 @@ type BeginTryResponse struct {
 
 func (x *BeginTryResponse) Reset() {
 	*x = BeginTryResponse{}
-	mi := &file_api_v1_loop_proto_msgTypes[5]
+	mi := &file_api_v1_loop_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -492,7 +564,7 @@ func (x *BeginTryResponse) String() string {
 func (*BeginTryResponse) ProtoMessage() {}
 
 func (x *BeginTryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[5]
+	mi := &file_api_v1_loop_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -505,7 +577,7 @@ func (x *BeginTryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BeginTryResponse.ProtoReflect.Descriptor instead.
 func (*BeginTryResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{5}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *BeginTryResponse) GetTry() *Try {
@@ -537,7 +609,7 @@ type EndTryRequest struct {
 
 func (x *EndTryRequest) Reset() {
 	*x = EndTryRequest{}
-	mi := &file_api_v1_loop_proto_msgTypes[6]
+	mi := &file_api_v1_loop_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -549,7 +621,7 @@ func (x *EndTryRequest) String() string {
 func (*EndTryRequest) ProtoMessage() {}
 
 func (x *EndTryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[6]
+	mi := &file_api_v1_loop_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -562,7 +634,7 @@ func (x *EndTryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EndTryRequest.ProtoReflect.Descriptor instead.
 func (*EndTryRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{6}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *EndTryRequest) GetDisk() string {
@@ -609,7 +681,7 @@ type EndTryResponse struct {
 
 func (x *EndTryResponse) Reset() {
 	*x = EndTryResponse{}
-	mi := &file_api_v1_loop_proto_msgTypes[7]
+	mi := &file_api_v1_loop_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -621,7 +693,7 @@ func (x *EndTryResponse) String() string {
 func (*EndTryResponse) ProtoMessage() {}
 
 func (x *EndTryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[7]
+	mi := &file_api_v1_loop_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -634,7 +706,7 @@ func (x *EndTryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EndTryResponse.ProtoReflect.Descriptor instead.
 func (*EndTryResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{7}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *EndTryResponse) GetTry() *Try {
@@ -652,14 +724,30 @@ type DiffRequest struct {
 	// Counts the lines that each text file gained and lost.
 	Stat bool `protobuf:"varint,3,opt,name=stat,proto3" json:"stat,omitempty"`
 	// Also sends a patch for each text file, and names every file in a renamed directory.
-	Patch         bool `protobuf:"varint,4,opt,name=patch,proto3" json:"patch,omitempty"`
+	// A patch leaves out .git, which git refuses to patch.
+	Patch bool `protobuf:"varint,4,opt,name=patch,proto3" json:"patch,omitempty"`
+	// With patch, also sends git's binary patch of each file that is not text.
+	Binary bool `protobuf:"varint,5,opt,name=binary,proto3" json:"binary,omitempty"`
+	// Leaves out whatever is not at or under one of these paths. Each must exist in one of the states.
+	Paths [][]byte `protobuf:"bytes,6,rep,name=paths,proto3" json:"paths,omitempty"`
+	// Leaves out .git, and what git ignores.
+	Gitignore bool `protobuf:"varint,7,opt,name=gitignore,proto3" json:"gitignore,omitempty"`
+	// Like gitignore, and also leaves out installed packages and caches that no pattern names.
+	SourcesOnly bool `protobuf:"varint,8,opt,name=sources_only,json=sourcesOnly,proto3" json:"sources_only,omitempty"`
+	// If set, counts the changes for each directory at this depth, and lists none.
+	ByDirectory int32 `protobuf:"varint,9,opt,name=by_directory,json=byDirectory,proto3" json:"by_directory,omitempty"`
+	// The most changes or ranges to send, and about the most bytes of their paths and patches. Zero is no limit.
+	Limit      int32 `protobuf:"varint,10,opt,name=limit,proto3" json:"limit,omitempty"`
+	LimitBytes int32 `protobuf:"varint,11,opt,name=limit_bytes,json=limitBytes,proto3" json:"limit_bytes,omitempty"`
+	// The next_cursor of the same request. It is refused if the earlier pages would now be different.
+	Cursor        string `protobuf:"bytes,12,opt,name=cursor,proto3" json:"cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DiffRequest) Reset() {
 	*x = DiffRequest{}
-	mi := &file_api_v1_loop_proto_msgTypes[8]
+	mi := &file_api_v1_loop_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -671,7 +759,7 @@ func (x *DiffRequest) String() string {
 func (*DiffRequest) ProtoMessage() {}
 
 func (x *DiffRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[8]
+	mi := &file_api_v1_loop_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -684,7 +772,7 @@ func (x *DiffRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiffRequest.ProtoReflect.Descriptor instead.
 func (*DiffRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{8}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *DiffRequest) GetFrom() string {
@@ -715,22 +803,87 @@ func (x *DiffRequest) GetPatch() bool {
 	return false
 }
 
+func (x *DiffRequest) GetBinary() bool {
+	if x != nil {
+		return x.Binary
+	}
+	return false
+}
+
+func (x *DiffRequest) GetPaths() [][]byte {
+	if x != nil {
+		return x.Paths
+	}
+	return nil
+}
+
+func (x *DiffRequest) GetGitignore() bool {
+	if x != nil {
+		return x.Gitignore
+	}
+	return false
+}
+
+func (x *DiffRequest) GetSourcesOnly() bool {
+	if x != nil {
+		return x.SourcesOnly
+	}
+	return false
+}
+
+func (x *DiffRequest) GetByDirectory() int32 {
+	if x != nil {
+		return x.ByDirectory
+	}
+	return 0
+}
+
+func (x *DiffRequest) GetLimit() int32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+func (x *DiffRequest) GetLimitBytes() int32 {
+	if x != nil {
+		return x.LimitBytes
+	}
+	return 0
+}
+
+func (x *DiffRequest) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
+}
+
 // DiffResponse is the next part of a diff: changes between files disks, or ranges between block disks.
 type DiffResponse struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Changes []*Change              `protobuf:"bytes,1,rep,name=changes,proto3" json:"changes,omitempty"`
 	Ranges  []*Range               `protobuf:"bytes,2,rep,name=ranges,proto3" json:"ranges,omitempty"`
 	// The first message has the kind of the disks, and the size of each if they are block disks.
-	Kind          string `protobuf:"bytes,3,opt,name=kind,proto3" json:"kind,omitempty"`
-	OldSize       int64  `protobuf:"varint,4,opt,name=old_size,json=oldSize,proto3" json:"old_size,omitempty"`
-	Size          int64  `protobuf:"varint,5,opt,name=size,proto3" json:"size,omitempty"`
+	Kind    string `protobuf:"bytes,3,opt,name=kind,proto3" json:"kind,omitempty"`
+	OldSize int64  `protobuf:"varint,4,opt,name=old_size,json=oldSize,proto3" json:"old_size,omitempty"`
+	Size    int64  `protobuf:"varint,5,opt,name=size,proto3" json:"size,omitempty"`
+	// The next part of the binary patch of the last change so far.
+	BinaryPatch []byte `protobuf:"bytes,6,opt,name=binary_patch,json=binaryPatch,proto3" json:"binary_patch,omitempty"`
+	// The last message has the rest. They are about the whole diff, and not one page of it.
+	Packages    []*PackageChange  `protobuf:"bytes,7,rep,name=packages,proto3" json:"packages,omitempty"`
+	Directories []*DirectoryTally `protobuf:"bytes,8,rep,name=directories,proto3" json:"directories,omitempty"`
+	// What gitignore or sources_only left out, by the outermost path that was left out.
+	Omitted []*DirectoryTally `protobuf:"bytes,9,rep,name=omitted,proto3" json:"omitted,omitempty"`
+	// Empty on the last page.
+	NextCursor    string `protobuf:"bytes,10,opt,name=next_cursor,json=nextCursor,proto3" json:"next_cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DiffResponse) Reset() {
 	*x = DiffResponse{}
-	mi := &file_api_v1_loop_proto_msgTypes[9]
+	mi := &file_api_v1_loop_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -742,7 +895,7 @@ func (x *DiffResponse) String() string {
 func (*DiffResponse) ProtoMessage() {}
 
 func (x *DiffResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[9]
+	mi := &file_api_v1_loop_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -755,7 +908,7 @@ func (x *DiffResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiffResponse.ProtoReflect.Descriptor instead.
 func (*DiffResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{9}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *DiffResponse) GetChanges() []*Change {
@@ -793,6 +946,483 @@ func (x *DiffResponse) GetSize() int64 {
 	return 0
 }
 
+func (x *DiffResponse) GetBinaryPatch() []byte {
+	if x != nil {
+		return x.BinaryPatch
+	}
+	return nil
+}
+
+func (x *DiffResponse) GetPackages() []*PackageChange {
+	if x != nil {
+		return x.Packages
+	}
+	return nil
+}
+
+func (x *DiffResponse) GetDirectories() []*DirectoryTally {
+	if x != nil {
+		return x.Directories
+	}
+	return nil
+}
+
+func (x *DiffResponse) GetOmitted() []*DirectoryTally {
+	if x != nil {
+		return x.Omitted
+	}
+	return nil
+}
+
+func (x *DiffResponse) GetNextCursor() string {
+	if x != nil {
+		return x.NextCursor
+	}
+	return ""
+}
+
+// PackageChange is an installed package that was added, removed, or replaced by another version.
+type PackageChange struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "pip", "npm" or "dpkg".
+	Manager string `protobuf:"bytes,1,opt,name=manager,proto3" json:"manager,omitempty"`
+	Name    string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	Dir     []byte `protobuf:"bytes,3,opt,name=dir,proto3" json:"dir,omitempty"`
+	// A version is empty on the side that lacks the package.
+	OldVersion    string `protobuf:"bytes,4,opt,name=old_version,json=oldVersion,proto3" json:"old_version,omitempty"`
+	Version       string `protobuf:"bytes,5,opt,name=version,proto3" json:"version,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PackageChange) Reset() {
+	*x = PackageChange{}
+	mi := &file_api_v1_loop_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PackageChange) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PackageChange) ProtoMessage() {}
+
+func (x *PackageChange) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_loop_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PackageChange.ProtoReflect.Descriptor instead.
+func (*PackageChange) Descriptor() ([]byte, []int) {
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *PackageChange) GetManager() string {
+	if x != nil {
+		return x.Manager
+	}
+	return ""
+}
+
+func (x *PackageChange) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *PackageChange) GetDir() []byte {
+	if x != nil {
+		return x.Dir
+	}
+	return nil
+}
+
+func (x *PackageChange) GetOldVersion() string {
+	if x != nil {
+		return x.OldVersion
+	}
+	return ""
+}
+
+func (x *PackageChange) GetVersion() string {
+	if x != nil {
+		return x.Version
+	}
+	return ""
+}
+
+// DirectoryTally counts the changes at and under a path. Past 1,000 paths, the rest count towards ".".
+type DirectoryTally struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Path          []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	Tally         *Tally                 `protobuf:"bytes,2,opt,name=tally,proto3" json:"tally,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DirectoryTally) Reset() {
+	*x = DirectoryTally{}
+	mi := &file_api_v1_loop_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DirectoryTally) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DirectoryTally) ProtoMessage() {}
+
+func (x *DirectoryTally) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_loop_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DirectoryTally.ProtoReflect.Descriptor instead.
+func (*DirectoryTally) Descriptor() ([]byte, []int) {
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *DirectoryTally) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *DirectoryTally) GetTally() *Tally {
+	if x != nil {
+		return x.Tally
+	}
+	return nil
+}
+
+type WatchRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Disk  string                 `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
+	// Goes on after the event or the response that had this cursor. It expires five minutes after its stream has ended,
+	// and when the server stops. The call then fails with the code "out_of_range".
+	Cursor string `protobuf:"bytes,2,opt,name=cursor,proto3" json:"cursor,omitempty"`
+	// Starts with the changes since this ref. With neither, the stream starts at the present.
+	Since         string `protobuf:"bytes,3,opt,name=since,proto3" json:"since,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchRequest) Reset() {
+	*x = WatchRequest{}
+	mi := &file_api_v1_loop_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchRequest) ProtoMessage() {}
+
+func (x *WatchRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_loop_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchRequest.ProtoReflect.Descriptor instead.
+func (*WatchRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *WatchRequest) GetDisk() string {
+	if x != nil {
+		return x.Disk
+	}
+	return ""
+}
+
+func (x *WatchRequest) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
+}
+
+func (x *WatchRequest) GetSince() string {
+	if x != nil {
+		return x.Since
+	}
+	return ""
+}
+
+// The first WatchResponse has no events, and says that the watch has begun.
+type WatchResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Events        []*Event               `protobuf:"bytes,1,rep,name=events,proto3" json:"events,omitempty"`
+	Cursor        string                 `protobuf:"bytes,2,opt,name=cursor,proto3" json:"cursor,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchResponse) Reset() {
+	*x = WatchResponse{}
+	mi := &file_api_v1_loop_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchResponse) ProtoMessage() {}
+
+func (x *WatchResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_loop_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchResponse.ProtoReflect.Descriptor instead.
+func (*WatchResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *WatchResponse) GetEvents() []*Event {
+	if x != nil {
+		return x.Events
+	}
+	return nil
+}
+
+func (x *WatchResponse) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
+}
+
+// Event is a change to a path. Changes to one path in quick succession may come as one.
+type Event struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Path  []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	// These are as in Change.
+	Change        string `protobuf:"bytes,2,opt,name=change,proto3" json:"change,omitempty"`
+	From          []byte `protobuf:"bytes,3,opt,name=from,proto3" json:"from,omitempty"`
+	Type          string `protobuf:"bytes,4,opt,name=type,proto3" json:"type,omitempty"`
+	Cursor        string `protobuf:"bytes,5,opt,name=cursor,proto3" json:"cursor,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Event) Reset() {
+	*x = Event{}
+	mi := &file_api_v1_loop_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Event) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Event) ProtoMessage() {}
+
+func (x *Event) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_loop_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Event.ProtoReflect.Descriptor instead.
+func (*Event) Descriptor() ([]byte, []int) {
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *Event) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *Event) GetChange() string {
+	if x != nil {
+		return x.Change
+	}
+	return ""
+}
+
+func (x *Event) GetFrom() []byte {
+	if x != nil {
+		return x.From
+	}
+	return nil
+}
+
+func (x *Event) GetType() string {
+	if x != nil {
+		return x.Type
+	}
+	return ""
+}
+
+func (x *Event) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
+}
+
+type GetHomeRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Ref   string                 `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	// The caller's host name. A mount on that host counts before one on any other.
+	Host          string `protobuf:"bytes,2,opt,name=host,proto3" json:"host,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetHomeRequest) Reset() {
+	*x = GetHomeRequest{}
+	mi := &file_api_v1_loop_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetHomeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetHomeRequest) ProtoMessage() {}
+
+func (x *GetHomeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_loop_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetHomeRequest.ProtoReflect.Descriptor instead.
+func (*GetHomeRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *GetHomeRequest) GetRef() string {
+	if x != nil {
+		return x.Ref
+	}
+	return ""
+}
+
+func (x *GetHomeRequest) GetHost() string {
+	if x != nil {
+		return x.Host
+	}
+	return ""
+}
+
+type GetHomeResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The path at which the disk's origin is, or last was, mounted. If that is not known, it is the disk's own, or empty.
+	Dir string `protobuf:"bytes,1,opt,name=dir,proto3" json:"dir,omitempty"`
+	// True if the path is that of a disk which the ref's own was branched from.
+	Inherited bool `protobuf:"varint,2,opt,name=inherited,proto3" json:"inherited,omitempty"`
+	// Through the server's socket, the name by which a try knows the mounts of this machine.
+	Machine       string `protobuf:"bytes,3,opt,name=machine,proto3" json:"machine,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetHomeResponse) Reset() {
+	*x = GetHomeResponse{}
+	mi := &file_api_v1_loop_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetHomeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetHomeResponse) ProtoMessage() {}
+
+func (x *GetHomeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_loop_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetHomeResponse.ProtoReflect.Descriptor instead.
+func (*GetHomeResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *GetHomeResponse) GetDir() string {
+	if x != nil {
+		return x.Dir
+	}
+	return ""
+}
+
+func (x *GetHomeResponse) GetInherited() bool {
+	if x != nil {
+		return x.Inherited
+	}
+	return false
+}
+
+func (x *GetHomeResponse) GetMachine() string {
+	if x != nil {
+		return x.Machine
+	}
+	return ""
+}
+
 type Change struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Path  []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
@@ -817,15 +1447,17 @@ type Change struct {
 	// The hunks of a unified diff.
 	Patch string `protobuf:"bytes,13,opt,name=patch,proto3" json:"patch,omitempty"`
 	// With MergeRequest.folder_table, these are the numbers of the folders that hold path and from.
-	Folder        uint32 `protobuf:"varint,14,opt,name=folder,proto3" json:"folder,omitempty"`
-	FromFolder    uint32 `protobuf:"varint,15,opt,name=from_folder,json=fromFolder,proto3" json:"from_folder,omitempty"`
+	Folder     uint32 `protobuf:"varint,14,opt,name=folder,proto3" json:"folder,omitempty"`
+	FromFolder uint32 `protobuf:"varint,15,opt,name=from_folder,json=fromFolder,proto3" json:"from_folder,omitempty"`
+	// In a merge, true for a file that has the changes of both sides.
+	Combined      bool `protobuf:"varint,16,opt,name=combined,proto3" json:"combined,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Change) Reset() {
 	*x = Change{}
-	mi := &file_api_v1_loop_proto_msgTypes[10]
+	mi := &file_api_v1_loop_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -837,7 +1469,7 @@ func (x *Change) String() string {
 func (*Change) ProtoMessage() {}
 
 func (x *Change) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[10]
+	mi := &file_api_v1_loop_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -850,7 +1482,7 @@ func (x *Change) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Change.ProtoReflect.Descriptor instead.
 func (*Change) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{10}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Change) GetPath() []byte {
@@ -958,6 +1590,13 @@ func (x *Change) GetFromFolder() uint32 {
 	return 0
 }
 
+func (x *Change) GetCombined() bool {
+	if x != nil {
+		return x.Combined
+	}
+	return false
+}
+
 type Range struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Offset        int64                  `protobuf:"varint,1,opt,name=offset,proto3" json:"offset,omitempty"`
@@ -968,7 +1607,7 @@ type Range struct {
 
 func (x *Range) Reset() {
 	*x = Range{}
-	mi := &file_api_v1_loop_proto_msgTypes[11]
+	mi := &file_api_v1_loop_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -980,7 +1619,7 @@ func (x *Range) String() string {
 func (*Range) ProtoMessage() {}
 
 func (x *Range) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[11]
+	mi := &file_api_v1_loop_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -993,7 +1632,7 @@ func (x *Range) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Range.ProtoReflect.Descriptor instead.
 func (*Range) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{11}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Range) GetOffset() int64 {
@@ -1017,19 +1656,26 @@ type MergeRequest struct {
 	Disk   string `protobuf:"bytes,2,opt,name=disk,proto3" json:"disk,omitempty"`
 	// The ref to use as the base. The default is the newest checkpoint that both descend from, by a branch or a merge.
 	Base string `protobuf:"bytes,3,opt,name=base,proto3" json:"base,omitempty"`
-	// In each conflict, "ours" keeps the disk's version, and "theirs" takes the source's.
+	// In each conflict that nothing else decides, "ours" keeps the disk's version, and "theirs" takes the source's.
 	Prefer string `protobuf:"bytes,4,opt,name=prefer,proto3" json:"prefer,omitempty"`
 	DryRun bool   `protobuf:"varint,5,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
 	// Gives each path as the number of a folder and a name in that folder. The response then grows only with the number
 	// of changes, however deep they are.
-	FolderTable   bool `protobuf:"varint,6,opt,name=folder_table,json=folderTable,proto3" json:"folder_table,omitempty"`
+	FolderTable bool `protobuf:"varint,6,opt,name=folder_table,json=folderTable,proto3" json:"folder_table,omitempty"`
+	// These decide the conflicts at or under some paths. It is an error if a path has none.
+	OursAt   [][]byte `protobuf:"bytes,7,rep,name=ours_at,json=oursAt,proto3" json:"ours_at,omitempty"`
+	TheirsAt [][]byte `protobuf:"bytes,8,rep,name=theirs_at,json=theirsAt,proto3" json:"theirs_at,omitempty"`
+	// Writes both sides of the other conflicts in text files, between git's markers.
+	Markers bool `protobuf:"varint,9,opt,name=markers,proto3" json:"markers,omitempty"`
+	// Makes a conflict of any file that both sides have changed in different ways.
+	WholeFiles    bool `protobuf:"varint,10,opt,name=whole_files,json=wholeFiles,proto3" json:"whole_files,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *MergeRequest) Reset() {
 	*x = MergeRequest{}
-	mi := &file_api_v1_loop_proto_msgTypes[12]
+	mi := &file_api_v1_loop_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1041,7 +1687,7 @@ func (x *MergeRequest) String() string {
 func (*MergeRequest) ProtoMessage() {}
 
 func (x *MergeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[12]
+	mi := &file_api_v1_loop_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1054,7 +1700,7 @@ func (x *MergeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MergeRequest.ProtoReflect.Descriptor instead.
 func (*MergeRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{12}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *MergeRequest) GetSource() string {
@@ -1099,6 +1745,34 @@ func (x *MergeRequest) GetFolderTable() bool {
 	return false
 }
 
+func (x *MergeRequest) GetOursAt() [][]byte {
+	if x != nil {
+		return x.OursAt
+	}
+	return nil
+}
+
+func (x *MergeRequest) GetTheirsAt() [][]byte {
+	if x != nil {
+		return x.TheirsAt
+	}
+	return nil
+}
+
+func (x *MergeRequest) GetMarkers() bool {
+	if x != nil {
+		return x.Markers
+	}
+	return false
+}
+
+func (x *MergeRequest) GetWholeFiles() bool {
+	if x != nil {
+		return x.WholeFiles
+	}
+	return false
+}
+
 type MergeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// True if the merge was applied, or there was nothing to do. False for a dry run, or if conflicts stopped it.
@@ -1115,14 +1789,16 @@ type MergeResponse struct {
 	Folders []*MergeFolder `protobuf:"bytes,7,rep,name=folders,proto3" json:"folders,omitempty"`
 	// Without folder_table, the lists end early if their paths come to more than 16 MiB plus 256 bytes for each item.
 	// This is true if they did. The merge itself is never partial.
-	Truncated     bool `protobuf:"varint,8,opt,name=truncated,proto3" json:"truncated,omitempty"`
+	Truncated bool `protobuf:"varint,8,opt,name=truncated,proto3" json:"truncated,omitempty"`
+	// What else the caller should know, such as where commits have been kept.
+	Notes         []string `protobuf:"bytes,9,rep,name=notes,proto3" json:"notes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *MergeResponse) Reset() {
 	*x = MergeResponse{}
-	mi := &file_api_v1_loop_proto_msgTypes[13]
+	mi := &file_api_v1_loop_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1134,7 +1810,7 @@ func (x *MergeResponse) String() string {
 func (*MergeResponse) ProtoMessage() {}
 
 func (x *MergeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[13]
+	mi := &file_api_v1_loop_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1147,7 +1823,7 @@ func (x *MergeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MergeResponse.ProtoReflect.Descriptor instead.
 func (*MergeResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{13}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *MergeResponse) GetMerged() bool {
@@ -1206,6 +1882,13 @@ func (x *MergeResponse) GetTruncated() bool {
 	return false
 }
 
+func (x *MergeResponse) GetNotes() []string {
+	if x != nil {
+		return x.Notes
+	}
+	return nil
+}
+
 type MergeFolder struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The number of the folder that holds this one, which comes earlier in the table.
@@ -1217,7 +1900,7 @@ type MergeFolder struct {
 
 func (x *MergeFolder) Reset() {
 	*x = MergeFolder{}
-	mi := &file_api_v1_loop_proto_msgTypes[14]
+	mi := &file_api_v1_loop_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1229,7 +1912,7 @@ func (x *MergeFolder) String() string {
 func (*MergeFolder) ProtoMessage() {}
 
 func (x *MergeFolder) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[14]
+	mi := &file_api_v1_loop_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1242,7 +1925,7 @@ func (x *MergeFolder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MergeFolder.ProtoReflect.Descriptor instead.
 func (*MergeFolder) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{14}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *MergeFolder) GetParent() uint32 {
@@ -1266,14 +1949,18 @@ type MergeConflict struct {
 	Ours   string `protobuf:"bytes,2,opt,name=ours,proto3" json:"ours,omitempty"`
 	Theirs string `protobuf:"bytes,3,opt,name=theirs,proto3" json:"theirs,omitempty"`
 	// With MergeRequest.folder_table, the number of the folder that holds path.
-	Folder        uint32 `protobuf:"varint,4,opt,name=folder,proto3" json:"folder,omitempty"`
+	Folder uint32 `protobuf:"varint,4,opt,name=folder,proto3" json:"folder,omitempty"`
+	// Set if the paths alone do not explain the conflict.
+	Why string `protobuf:"bytes,5,opt,name=why,proto3" json:"why,omitempty"`
+	// "ours", "theirs" or "markers", or empty if the conflict stopped the merge.
+	Resolution    string `protobuf:"bytes,6,opt,name=resolution,proto3" json:"resolution,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *MergeConflict) Reset() {
 	*x = MergeConflict{}
-	mi := &file_api_v1_loop_proto_msgTypes[15]
+	mi := &file_api_v1_loop_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1285,7 +1972,7 @@ func (x *MergeConflict) String() string {
 func (*MergeConflict) ProtoMessage() {}
 
 func (x *MergeConflict) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[15]
+	mi := &file_api_v1_loop_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1298,7 +1985,7 @@ func (x *MergeConflict) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MergeConflict.ProtoReflect.Descriptor instead.
 func (*MergeConflict) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{15}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *MergeConflict) GetPath() []byte {
@@ -1329,17 +2016,34 @@ func (x *MergeConflict) GetFolder() uint32 {
 	return 0
 }
 
+func (x *MergeConflict) GetWhy() string {
+	if x != nil {
+		return x.Why
+	}
+	return ""
+}
+
+func (x *MergeConflict) GetResolution() string {
+	if x != nil {
+		return x.Resolution
+	}
+	return ""
+}
+
 type ReadFileRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Ref           string                 `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
-	Path          []byte                 `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Ref   string                 `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	Path  []byte                 `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// The part of the file to read. A length of zero is the rest.
+	Offset        int64 `protobuf:"varint,3,opt,name=offset,proto3" json:"offset,omitempty"`
+	Length        int64 `protobuf:"varint,4,opt,name=length,proto3" json:"length,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ReadFileRequest) Reset() {
 	*x = ReadFileRequest{}
-	mi := &file_api_v1_loop_proto_msgTypes[16]
+	mi := &file_api_v1_loop_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1351,7 +2055,7 @@ func (x *ReadFileRequest) String() string {
 func (*ReadFileRequest) ProtoMessage() {}
 
 func (x *ReadFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[16]
+	mi := &file_api_v1_loop_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1364,7 +2068,7 @@ func (x *ReadFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadFileRequest.ProtoReflect.Descriptor instead.
 func (*ReadFileRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{16}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ReadFileRequest) GetRef() string {
@@ -1381,16 +2085,32 @@ func (x *ReadFileRequest) GetPath() []byte {
 	return nil
 }
 
+func (x *ReadFileRequest) GetOffset() int64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
+func (x *ReadFileRequest) GetLength() int64 {
+	if x != nil {
+		return x.Length
+	}
+	return 0
+}
+
 type ReadFileResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Data          []byte                 `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Data  []byte                 `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	// The size of the whole file.
+	Size          int64 `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ReadFileResponse) Reset() {
 	*x = ReadFileResponse{}
-	mi := &file_api_v1_loop_proto_msgTypes[17]
+	mi := &file_api_v1_loop_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1402,7 +2122,7 @@ func (x *ReadFileResponse) String() string {
 func (*ReadFileResponse) ProtoMessage() {}
 
 func (x *ReadFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[17]
+	mi := &file_api_v1_loop_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1415,7 +2135,7 @@ func (x *ReadFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadFileResponse.ProtoReflect.Descriptor instead.
 func (*ReadFileResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{17}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ReadFileResponse) GetData() []byte {
@@ -1423,6 +2143,13 @@ func (x *ReadFileResponse) GetData() []byte {
 		return x.Data
 	}
 	return nil
+}
+
+func (x *ReadFileResponse) GetSize() int64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
 }
 
 // The first message of the stream names the file, any message may have data, and the last sets end.
@@ -1440,7 +2167,7 @@ type WriteFileRequest struct {
 
 func (x *WriteFileRequest) Reset() {
 	*x = WriteFileRequest{}
-	mi := &file_api_v1_loop_proto_msgTypes[18]
+	mi := &file_api_v1_loop_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1452,7 +2179,7 @@ func (x *WriteFileRequest) String() string {
 func (*WriteFileRequest) ProtoMessage() {}
 
 func (x *WriteFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[18]
+	mi := &file_api_v1_loop_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1465,7 +2192,7 @@ func (x *WriteFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteFileRequest.ProtoReflect.Descriptor instead.
 func (*WriteFileRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{18}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *WriteFileRequest) GetDisk() string {
@@ -1512,7 +2239,7 @@ type WriteFileResponse struct {
 
 func (x *WriteFileResponse) Reset() {
 	*x = WriteFileResponse{}
-	mi := &file_api_v1_loop_proto_msgTypes[19]
+	mi := &file_api_v1_loop_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1524,7 +2251,7 @@ func (x *WriteFileResponse) String() string {
 func (*WriteFileResponse) ProtoMessage() {}
 
 func (x *WriteFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[19]
+	mi := &file_api_v1_loop_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1537,7 +2264,7 @@ func (x *WriteFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteFileResponse.ProtoReflect.Descriptor instead.
 func (*WriteFileResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{19}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *WriteFileResponse) GetSize() int64 {
@@ -1551,14 +2278,17 @@ type ListFilesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Ref   string                 `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
 	// Empty for the root.
-	Path          []byte `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	Path []byte `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// The most items to return, or zero for all. The cursor is the next_cursor of the page before.
+	Limit         int32  `protobuf:"varint,3,opt,name=limit,proto3" json:"limit,omitempty"`
+	Cursor        string `protobuf:"bytes,4,opt,name=cursor,proto3" json:"cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListFilesRequest) Reset() {
 	*x = ListFilesRequest{}
-	mi := &file_api_v1_loop_proto_msgTypes[20]
+	mi := &file_api_v1_loop_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1570,7 +2300,7 @@ func (x *ListFilesRequest) String() string {
 func (*ListFilesRequest) ProtoMessage() {}
 
 func (x *ListFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[20]
+	mi := &file_api_v1_loop_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1583,7 +2313,7 @@ func (x *ListFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListFilesRequest.ProtoReflect.Descriptor instead.
 func (*ListFilesRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{20}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ListFilesRequest) GetRef() string {
@@ -1600,16 +2330,32 @@ func (x *ListFilesRequest) GetPath() []byte {
 	return nil
 }
 
+func (x *ListFilesRequest) GetLimit() int32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+func (x *ListFilesRequest) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
+}
+
 type ListFilesResponse struct {
-	state         protoimpl.MessageState    `protogen:"open.v1"`
-	Files         []*ListFilesResponse_File `protobuf:"bytes,1,rep,name=files,proto3" json:"files,omitempty"`
+	state protoimpl.MessageState    `protogen:"open.v1"`
+	Files []*ListFilesResponse_File `protobuf:"bytes,1,rep,name=files,proto3" json:"files,omitempty"`
+	// Empty on the last page.
+	NextCursor    string `protobuf:"bytes,2,opt,name=next_cursor,json=nextCursor,proto3" json:"next_cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListFilesResponse) Reset() {
 	*x = ListFilesResponse{}
-	mi := &file_api_v1_loop_proto_msgTypes[21]
+	mi := &file_api_v1_loop_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1621,7 +2367,7 @@ func (x *ListFilesResponse) String() string {
 func (*ListFilesResponse) ProtoMessage() {}
 
 func (x *ListFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[21]
+	mi := &file_api_v1_loop_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1634,7 +2380,7 @@ func (x *ListFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListFilesResponse.ProtoReflect.Descriptor instead.
 func (*ListFilesResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{21}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ListFilesResponse) GetFiles() []*ListFilesResponse_File {
@@ -1642,6 +2388,163 @@ func (x *ListFilesResponse) GetFiles() []*ListFilesResponse_File {
 		return x.Files
 	}
 	return nil
+}
+
+func (x *ListFilesResponse) GetNextCursor() string {
+	if x != nil {
+		return x.NextCursor
+	}
+	return ""
+}
+
+type SearchFilesRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Ref   string                 `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	// The directory or the file to search. Empty is the root.
+	Path []byte `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// A regular expression in RE2's syntax.
+	Pattern string `protobuf:"bytes,3,opt,name=pattern,proto3" json:"pattern,omitempty"`
+	// If set, only files whose names match it are searched, such as "*.py".
+	Glob string `protobuf:"bytes,4,opt,name=glob,proto3" json:"glob,omitempty"`
+	// Also searches what DiffRequest.sources_only leaves out.
+	All bool `protobuf:"varint,5,opt,name=all,proto3" json:"all,omitempty"`
+	// The most matches to return. The default, and the most, is 1,000.
+	Limit         int32  `protobuf:"varint,6,opt,name=limit,proto3" json:"limit,omitempty"`
+	Cursor        string `protobuf:"bytes,7,opt,name=cursor,proto3" json:"cursor,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SearchFilesRequest) Reset() {
+	*x = SearchFilesRequest{}
+	mi := &file_api_v1_loop_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SearchFilesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SearchFilesRequest) ProtoMessage() {}
+
+func (x *SearchFilesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_loop_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SearchFilesRequest.ProtoReflect.Descriptor instead.
+func (*SearchFilesRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *SearchFilesRequest) GetRef() string {
+	if x != nil {
+		return x.Ref
+	}
+	return ""
+}
+
+func (x *SearchFilesRequest) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *SearchFilesRequest) GetPattern() string {
+	if x != nil {
+		return x.Pattern
+	}
+	return ""
+}
+
+func (x *SearchFilesRequest) GetGlob() string {
+	if x != nil {
+		return x.Glob
+	}
+	return ""
+}
+
+func (x *SearchFilesRequest) GetAll() bool {
+	if x != nil {
+		return x.All
+	}
+	return false
+}
+
+func (x *SearchFilesRequest) GetLimit() int32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+func (x *SearchFilesRequest) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
+}
+
+type SearchFilesResponse struct {
+	state   protoimpl.MessageState       `protogen:"open.v1"`
+	Matches []*SearchFilesResponse_Match `protobuf:"bytes,1,rep,name=matches,proto3" json:"matches,omitempty"`
+	// Empty once the search is complete. A page that has taken ten seconds ends early.
+	NextCursor    string `protobuf:"bytes,2,opt,name=next_cursor,json=nextCursor,proto3" json:"next_cursor,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SearchFilesResponse) Reset() {
+	*x = SearchFilesResponse{}
+	mi := &file_api_v1_loop_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SearchFilesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SearchFilesResponse) ProtoMessage() {}
+
+func (x *SearchFilesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_loop_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SearchFilesResponse.ProtoReflect.Descriptor instead.
+func (*SearchFilesResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *SearchFilesResponse) GetMatches() []*SearchFilesResponse_Match {
+	if x != nil {
+		return x.Matches
+	}
+	return nil
+}
+
+func (x *SearchFilesResponse) GetNextCursor() string {
+	if x != nil {
+		return x.NextCursor
+	}
+	return ""
 }
 
 type RemoveFileRequest struct {
@@ -1654,7 +2557,7 @@ type RemoveFileRequest struct {
 
 func (x *RemoveFileRequest) Reset() {
 	*x = RemoveFileRequest{}
-	mi := &file_api_v1_loop_proto_msgTypes[22]
+	mi := &file_api_v1_loop_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1666,7 +2569,7 @@ func (x *RemoveFileRequest) String() string {
 func (*RemoveFileRequest) ProtoMessage() {}
 
 func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[22]
+	mi := &file_api_v1_loop_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1679,7 +2582,7 @@ func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileRequest.ProtoReflect.Descriptor instead.
 func (*RemoveFileRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{22}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *RemoveFileRequest) GetDisk() string {
@@ -1704,7 +2607,7 @@ type RemoveFileResponse struct {
 
 func (x *RemoveFileResponse) Reset() {
 	*x = RemoveFileResponse{}
-	mi := &file_api_v1_loop_proto_msgTypes[23]
+	mi := &file_api_v1_loop_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1716,7 +2619,7 @@ func (x *RemoveFileResponse) String() string {
 func (*RemoveFileResponse) ProtoMessage() {}
 
 func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[23]
+	mi := &file_api_v1_loop_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1729,7 +2632,7 @@ func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileResponse.ProtoReflect.Descriptor instead.
 func (*RemoveFileResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{23}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{33}
 }
 
 type ListFilesResponse_File struct {
@@ -1744,7 +2647,7 @@ type ListFilesResponse_File struct {
 
 func (x *ListFilesResponse_File) Reset() {
 	*x = ListFilesResponse_File{}
-	mi := &file_api_v1_loop_proto_msgTypes[24]
+	mi := &file_api_v1_loop_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1756,7 +2659,7 @@ func (x *ListFilesResponse_File) String() string {
 func (*ListFilesResponse_File) ProtoMessage() {}
 
 func (x *ListFilesResponse_File) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[24]
+	mi := &file_api_v1_loop_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1769,7 +2672,7 @@ func (x *ListFilesResponse_File) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListFilesResponse_File.ProtoReflect.Descriptor instead.
 func (*ListFilesResponse_File) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{21, 0}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{29, 0}
 }
 
 func (x *ListFilesResponse_File) GetName() []byte {
@@ -1800,19 +2703,86 @@ func (x *ListFilesResponse_File) GetModified() *timestamppb.Timestamp {
 	return nil
 }
 
+type SearchFilesResponse_Match struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Path  []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	// Counted from 1.
+	Line int64 `protobuf:"varint,2,opt,name=line,proto3" json:"line,omitempty"`
+	// The line, cut to about 300 bytes around the match.
+	Text          string `protobuf:"bytes,3,opt,name=text,proto3" json:"text,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SearchFilesResponse_Match) Reset() {
+	*x = SearchFilesResponse_Match{}
+	mi := &file_api_v1_loop_proto_msgTypes[35]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SearchFilesResponse_Match) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SearchFilesResponse_Match) ProtoMessage() {}
+
+func (x *SearchFilesResponse_Match) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_loop_proto_msgTypes[35]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SearchFilesResponse_Match.ProtoReflect.Descriptor instead.
+func (*SearchFilesResponse_Match) Descriptor() ([]byte, []int) {
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{31, 0}
+}
+
+func (x *SearchFilesResponse_Match) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *SearchFilesResponse_Match) GetLine() int64 {
+	if x != nil {
+		return x.Line
+	}
+	return 0
+}
+
+func (x *SearchFilesResponse_Match) GetText() string {
+	if x != nil {
+		return x.Text
+	}
+	return ""
+}
+
 var File_api_v1_loop_proto protoreflect.FileDescriptor
 
 const file_api_v1_loop_proto_rawDesc = "" +
 	"\n" +
 	"\x11api/v1/loop.proto\x12\n" +
-	"coppice.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd4\x01\n" +
+	"coppice.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa4\x02\n" +
 	"\x06Report\x12:\n" +
 	"\flast_session\x18\x01 \x01(\v2\x17.coppice.v1.LastSessionR\vlastSession\x120\n" +
 	"\n" +
 	"since_good\x18\x02 \x01(\v2\x11.coppice.v1.TallyR\tsinceGood\x120\n" +
 	"\vrunning_try\x18\x03 \x01(\v2\x0f.coppice.v1.TryR\n" +
 	"runningTry\x12*\n" +
-	"\blast_try\x18\x04 \x01(\v2\x0f.coppice.v1.TryR\alastTry\"\xb3\x03\n" +
+	"\blast_try\x18\x04 \x01(\v2\x0f.coppice.v1.TryR\alastTry\x12N\n" +
+	"\x13unfinished_installs\x18\x05 \x03(\v2\x1d.coppice.v1.UnfinishedInstallR\x12unfinishedInstalls\"S\n" +
+	"\x11UnfinishedInstall\x12\x18\n" +
+	"\amanager\x18\x01 \x01(\tR\amanager\x12\x10\n" +
+	"\x03dir\x18\x02 \x01(\fR\x03dir\x12\x12\n" +
+	"\x04sign\x18\x03 \x01(\tR\x04sign\"\xb3\x03\n" +
 	"\vLastSession\x12\x14\n" +
 	"\x05ended\x18\x01 \x01(\tR\x05ended\x12\x16\n" +
 	"\x06holder\x18\x02 \x01(\tR\x06holder\x125\n" +
@@ -1855,18 +2825,65 @@ const file_api_v1_loop_proto_rawDesc = "" +
 	"\x06detail\x18\x04 \x01(\tR\x06detail\x12\x12\n" +
 	"\x04good\x18\x05 \x01(\bR\x04good\"3\n" +
 	"\x0eEndTryResponse\x12!\n" +
-	"\x03try\x18\x01 \x01(\v2\x0f.coppice.v1.TryR\x03try\"[\n" +
+	"\x03try\x18\x01 \x01(\v2\x0f.coppice.v1.TryR\x03try\"\xbc\x02\n" +
 	"\vDiffRequest\x12\x12\n" +
 	"\x04from\x18\x01 \x01(\tR\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\tR\x02to\x12\x12\n" +
 	"\x04stat\x18\x03 \x01(\bR\x04stat\x12\x14\n" +
-	"\x05patch\x18\x04 \x01(\bR\x05patch\"\xaa\x01\n" +
+	"\x05patch\x18\x04 \x01(\bR\x05patch\x12\x16\n" +
+	"\x06binary\x18\x05 \x01(\bR\x06binary\x12\x14\n" +
+	"\x05paths\x18\x06 \x03(\fR\x05paths\x12\x1c\n" +
+	"\tgitignore\x18\a \x01(\bR\tgitignore\x12!\n" +
+	"\fsources_only\x18\b \x01(\bR\vsourcesOnly\x12!\n" +
+	"\fby_directory\x18\t \x01(\x05R\vbyDirectory\x12\x14\n" +
+	"\x05limit\x18\n" +
+	" \x01(\x05R\x05limit\x12\x1f\n" +
+	"\vlimit_bytes\x18\v \x01(\x05R\n" +
+	"limitBytes\x12\x16\n" +
+	"\x06cursor\x18\f \x01(\tR\x06cursor\"\x99\x03\n" +
 	"\fDiffResponse\x12,\n" +
 	"\achanges\x18\x01 \x03(\v2\x12.coppice.v1.ChangeR\achanges\x12)\n" +
 	"\x06ranges\x18\x02 \x03(\v2\x11.coppice.v1.RangeR\x06ranges\x12\x12\n" +
 	"\x04kind\x18\x03 \x01(\tR\x04kind\x12\x19\n" +
 	"\bold_size\x18\x04 \x01(\x03R\aoldSize\x12\x12\n" +
-	"\x04size\x18\x05 \x01(\x03R\x04size\"\x81\x03\n" +
+	"\x04size\x18\x05 \x01(\x03R\x04size\x12!\n" +
+	"\fbinary_patch\x18\x06 \x01(\fR\vbinaryPatch\x125\n" +
+	"\bpackages\x18\a \x03(\v2\x19.coppice.v1.PackageChangeR\bpackages\x12<\n" +
+	"\vdirectories\x18\b \x03(\v2\x1a.coppice.v1.DirectoryTallyR\vdirectories\x124\n" +
+	"\aomitted\x18\t \x03(\v2\x1a.coppice.v1.DirectoryTallyR\aomitted\x12\x1f\n" +
+	"\vnext_cursor\x18\n" +
+	" \x01(\tR\n" +
+	"nextCursor\"\x8a\x01\n" +
+	"\rPackageChange\x12\x18\n" +
+	"\amanager\x18\x01 \x01(\tR\amanager\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x10\n" +
+	"\x03dir\x18\x03 \x01(\fR\x03dir\x12\x1f\n" +
+	"\vold_version\x18\x04 \x01(\tR\n" +
+	"oldVersion\x12\x18\n" +
+	"\aversion\x18\x05 \x01(\tR\aversion\"M\n" +
+	"\x0eDirectoryTally\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\fR\x04path\x12'\n" +
+	"\x05tally\x18\x02 \x01(\v2\x11.coppice.v1.TallyR\x05tally\"P\n" +
+	"\fWatchRequest\x12\x12\n" +
+	"\x04disk\x18\x01 \x01(\tR\x04disk\x12\x16\n" +
+	"\x06cursor\x18\x02 \x01(\tR\x06cursor\x12\x14\n" +
+	"\x05since\x18\x03 \x01(\tR\x05since\"R\n" +
+	"\rWatchResponse\x12)\n" +
+	"\x06events\x18\x01 \x03(\v2\x11.coppice.v1.EventR\x06events\x12\x16\n" +
+	"\x06cursor\x18\x02 \x01(\tR\x06cursor\"s\n" +
+	"\x05Event\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\fR\x04path\x12\x16\n" +
+	"\x06change\x18\x02 \x01(\tR\x06change\x12\x12\n" +
+	"\x04from\x18\x03 \x01(\fR\x04from\x12\x12\n" +
+	"\x04type\x18\x04 \x01(\tR\x04type\x12\x16\n" +
+	"\x06cursor\x18\x05 \x01(\tR\x06cursor\"6\n" +
+	"\x0eGetHomeRequest\x12\x10\n" +
+	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x12\n" +
+	"\x04host\x18\x02 \x01(\tR\x04host\"[\n" +
+	"\x0fGetHomeResponse\x12\x10\n" +
+	"\x03dir\x18\x01 \x01(\tR\x03dir\x12\x1c\n" +
+	"\tinherited\x18\x02 \x01(\bR\tinherited\x12\x18\n" +
+	"\amachine\x18\x03 \x01(\tR\amachine\"\x9d\x03\n" +
 	"\x06Change\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x16\n" +
 	"\x06change\x18\x02 \x01(\tR\x06change\x12\x12\n" +
@@ -1885,17 +2902,24 @@ const file_api_v1_loop_proto_rawDesc = "" +
 	"\x05patch\x18\r \x01(\tR\x05patch\x12\x16\n" +
 	"\x06folder\x18\x0e \x01(\rR\x06folder\x12\x1f\n" +
 	"\vfrom_folder\x18\x0f \x01(\rR\n" +
-	"fromFolder\"7\n" +
+	"fromFolder\x12\x1a\n" +
+	"\bcombined\x18\x10 \x01(\bR\bcombined\"7\n" +
 	"\x05Range\x12\x16\n" +
 	"\x06offset\x18\x01 \x01(\x03R\x06offset\x12\x16\n" +
-	"\x06length\x18\x02 \x01(\x03R\x06length\"\xa2\x01\n" +
+	"\x06length\x18\x02 \x01(\x03R\x06length\"\x93\x02\n" +
 	"\fMergeRequest\x12\x16\n" +
 	"\x06source\x18\x01 \x01(\tR\x06source\x12\x12\n" +
 	"\x04disk\x18\x02 \x01(\tR\x04disk\x12\x12\n" +
 	"\x04base\x18\x03 \x01(\tR\x04base\x12\x16\n" +
 	"\x06prefer\x18\x04 \x01(\tR\x06prefer\x12\x17\n" +
 	"\adry_run\x18\x05 \x01(\bR\x06dryRun\x12!\n" +
-	"\ffolder_table\x18\x06 \x01(\bR\vfolderTable\"\xac\x02\n" +
+	"\ffolder_table\x18\x06 \x01(\bR\vfolderTable\x12\x17\n" +
+	"\aours_at\x18\a \x03(\fR\x06oursAt\x12\x1b\n" +
+	"\ttheirs_at\x18\b \x03(\fR\btheirsAt\x12\x18\n" +
+	"\amarkers\x18\t \x01(\bR\amarkers\x12\x1f\n" +
+	"\vwhole_files\x18\n" +
+	" \x01(\bR\n" +
+	"wholeFiles\"\xc2\x02\n" +
 	"\rMergeResponse\x12\x16\n" +
 	"\x06merged\x18\x01 \x01(\bR\x06merged\x12\x12\n" +
 	"\x04base\x18\x02 \x01(\tR\x04base\x12\x14\n" +
@@ -1904,20 +2928,28 @@ const file_api_v1_loop_proto_rawDesc = "" +
 	"\tconflicts\x18\x05 \x03(\v2\x19.coppice.v1.MergeConflictR\tconflicts\x12!\n" +
 	"\ffast_forward\x18\x06 \x01(\bR\vfastForward\x121\n" +
 	"\afolders\x18\a \x03(\v2\x17.coppice.v1.MergeFolderR\afolders\x12\x1c\n" +
-	"\ttruncated\x18\b \x01(\bR\ttruncated\"9\n" +
+	"\ttruncated\x18\b \x01(\bR\ttruncated\x12\x14\n" +
+	"\x05notes\x18\t \x03(\tR\x05notes\"9\n" +
 	"\vMergeFolder\x12\x16\n" +
 	"\x06parent\x18\x01 \x01(\rR\x06parent\x12\x12\n" +
-	"\x04name\x18\x02 \x01(\fR\x04name\"g\n" +
+	"\x04name\x18\x02 \x01(\fR\x04name\"\x99\x01\n" +
 	"\rMergeConflict\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x12\n" +
 	"\x04ours\x18\x02 \x01(\tR\x04ours\x12\x16\n" +
 	"\x06theirs\x18\x03 \x01(\tR\x06theirs\x12\x16\n" +
-	"\x06folder\x18\x04 \x01(\rR\x06folder\"7\n" +
+	"\x06folder\x18\x04 \x01(\rR\x06folder\x12\x10\n" +
+	"\x03why\x18\x05 \x01(\tR\x03why\x12\x1e\n" +
+	"\n" +
+	"resolution\x18\x06 \x01(\tR\n" +
+	"resolution\"g\n" +
 	"\x0fReadFileRequest\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x12\n" +
-	"\x04path\x18\x02 \x01(\fR\x04path\"&\n" +
+	"\x04path\x18\x02 \x01(\fR\x04path\x12\x16\n" +
+	"\x06offset\x18\x03 \x01(\x03R\x06offset\x12\x16\n" +
+	"\x06length\x18\x04 \x01(\x03R\x06length\":\n" +
 	"\x10ReadFileResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data\"t\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\x12\x12\n" +
+	"\x04size\x18\x02 \x01(\x03R\x04size\"t\n" +
 	"\x10WriteFileRequest\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path\x12\x12\n" +
@@ -1925,25 +2957,46 @@ const file_api_v1_loop_proto_rawDesc = "" +
 	"\x03end\x18\x04 \x01(\bR\x03end\x12\x12\n" +
 	"\x04size\x18\x05 \x01(\x03R\x04size\"'\n" +
 	"\x11WriteFileResponse\x12\x12\n" +
-	"\x04size\x18\x01 \x01(\x03R\x04size\"8\n" +
+	"\x04size\x18\x01 \x01(\x03R\x04size\"f\n" +
 	"\x10ListFilesRequest\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x12\n" +
-	"\x04path\x18\x02 \x01(\fR\x04path\"\xc9\x01\n" +
+	"\x04path\x18\x02 \x01(\fR\x04path\x12\x14\n" +
+	"\x05limit\x18\x03 \x01(\x05R\x05limit\x12\x16\n" +
+	"\x06cursor\x18\x04 \x01(\tR\x06cursor\"\xea\x01\n" +
 	"\x11ListFilesResponse\x128\n" +
-	"\x05files\x18\x01 \x03(\v2\".coppice.v1.ListFilesResponse.FileR\x05files\x1az\n" +
+	"\x05files\x18\x01 \x03(\v2\".coppice.v1.ListFilesResponse.FileR\x05files\x12\x1f\n" +
+	"\vnext_cursor\x18\x02 \x01(\tR\n" +
+	"nextCursor\x1az\n" +
 	"\x04File\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\fR\x04name\x12\x12\n" +
 	"\x04mode\x18\x02 \x01(\rR\x04mode\x12\x12\n" +
 	"\x04size\x18\x03 \x01(\x03R\x04size\x126\n" +
-	"\bmodified\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\bmodified\";\n" +
+	"\bmodified\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\bmodified\"\xa8\x01\n" +
+	"\x12SearchFilesRequest\x12\x10\n" +
+	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\fR\x04path\x12\x18\n" +
+	"\apattern\x18\x03 \x01(\tR\apattern\x12\x12\n" +
+	"\x04glob\x18\x04 \x01(\tR\x04glob\x12\x10\n" +
+	"\x03all\x18\x05 \x01(\bR\x03all\x12\x14\n" +
+	"\x05limit\x18\x06 \x01(\x05R\x05limit\x12\x16\n" +
+	"\x06cursor\x18\a \x01(\tR\x06cursor\"\xbc\x01\n" +
+	"\x13SearchFilesResponse\x12?\n" +
+	"\amatches\x18\x01 \x03(\v2%.coppice.v1.SearchFilesResponse.MatchR\amatches\x12\x1f\n" +
+	"\vnext_cursor\x18\x02 \x01(\tR\n" +
+	"nextCursor\x1aC\n" +
+	"\x05Match\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\fR\x04path\x12\x12\n" +
+	"\x04line\x18\x02 \x01(\x03R\x04line\x12\x12\n" +
+	"\x04text\x18\x03 \x01(\tR\x04text\";\n" +
 	"\x11RemoveFileRequest\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path\"\x14\n" +
-	"\x12RemoveFileResponse2\xbb\x02\n" +
+	"\x12RemoveFileResponse2\x8b\x03\n" +
 	"\vFileService\x12G\n" +
 	"\bReadFile\x12\x1b.coppice.v1.ReadFileRequest\x1a\x1c.coppice.v1.ReadFileResponse0\x01\x12J\n" +
 	"\tWriteFile\x12\x1c.coppice.v1.WriteFileRequest\x1a\x1d.coppice.v1.WriteFileResponse(\x01\x12J\n" +
-	"\tListFiles\x12\x1c.coppice.v1.ListFilesRequest\x1a\x1d.coppice.v1.ListFilesResponse0\x01\x12K\n" +
+	"\tListFiles\x12\x1c.coppice.v1.ListFilesRequest\x1a\x1d.coppice.v1.ListFilesResponse0\x01\x12N\n" +
+	"\vSearchFiles\x12\x1e.coppice.v1.SearchFilesRequest\x1a\x1f.coppice.v1.SearchFilesResponse\x12K\n" +
 	"\n" +
 	"RemoveFile\x12\x1d.coppice.v1.RemoveFileRequest\x1a\x1e.coppice.v1.RemoveFileResponseB/Z-github.com/coppicefs/coppice/api/v1;coppicev1b\x06proto3"
 
@@ -1959,68 +3012,88 @@ func file_api_v1_loop_proto_rawDescGZIP() []byte {
 	return file_api_v1_loop_proto_rawDescData
 }
 
-var file_api_v1_loop_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_api_v1_loop_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
 var file_api_v1_loop_proto_goTypes = []any{
-	(*Report)(nil),                 // 0: coppice.v1.Report
-	(*LastSession)(nil),            // 1: coppice.v1.LastSession
-	(*Tally)(nil),                  // 2: coppice.v1.Tally
-	(*Try)(nil),                    // 3: coppice.v1.Try
-	(*BeginTryRequest)(nil),        // 4: coppice.v1.BeginTryRequest
-	(*BeginTryResponse)(nil),       // 5: coppice.v1.BeginTryResponse
-	(*EndTryRequest)(nil),          // 6: coppice.v1.EndTryRequest
-	(*EndTryResponse)(nil),         // 7: coppice.v1.EndTryResponse
-	(*DiffRequest)(nil),            // 8: coppice.v1.DiffRequest
-	(*DiffResponse)(nil),           // 9: coppice.v1.DiffResponse
-	(*Change)(nil),                 // 10: coppice.v1.Change
-	(*Range)(nil),                  // 11: coppice.v1.Range
-	(*MergeRequest)(nil),           // 12: coppice.v1.MergeRequest
-	(*MergeResponse)(nil),          // 13: coppice.v1.MergeResponse
-	(*MergeFolder)(nil),            // 14: coppice.v1.MergeFolder
-	(*MergeConflict)(nil),          // 15: coppice.v1.MergeConflict
-	(*ReadFileRequest)(nil),        // 16: coppice.v1.ReadFileRequest
-	(*ReadFileResponse)(nil),       // 17: coppice.v1.ReadFileResponse
-	(*WriteFileRequest)(nil),       // 18: coppice.v1.WriteFileRequest
-	(*WriteFileResponse)(nil),      // 19: coppice.v1.WriteFileResponse
-	(*ListFilesRequest)(nil),       // 20: coppice.v1.ListFilesRequest
-	(*ListFilesResponse)(nil),      // 21: coppice.v1.ListFilesResponse
-	(*RemoveFileRequest)(nil),      // 22: coppice.v1.RemoveFileRequest
-	(*RemoveFileResponse)(nil),     // 23: coppice.v1.RemoveFileResponse
-	(*ListFilesResponse_File)(nil), // 24: coppice.v1.ListFilesResponse.File
-	(*timestamppb.Timestamp)(nil),  // 25: google.protobuf.Timestamp
+	(*Report)(nil),                    // 0: coppice.v1.Report
+	(*UnfinishedInstall)(nil),         // 1: coppice.v1.UnfinishedInstall
+	(*LastSession)(nil),               // 2: coppice.v1.LastSession
+	(*Tally)(nil),                     // 3: coppice.v1.Tally
+	(*Try)(nil),                       // 4: coppice.v1.Try
+	(*BeginTryRequest)(nil),           // 5: coppice.v1.BeginTryRequest
+	(*BeginTryResponse)(nil),          // 6: coppice.v1.BeginTryResponse
+	(*EndTryRequest)(nil),             // 7: coppice.v1.EndTryRequest
+	(*EndTryResponse)(nil),            // 8: coppice.v1.EndTryResponse
+	(*DiffRequest)(nil),               // 9: coppice.v1.DiffRequest
+	(*DiffResponse)(nil),              // 10: coppice.v1.DiffResponse
+	(*PackageChange)(nil),             // 11: coppice.v1.PackageChange
+	(*DirectoryTally)(nil),            // 12: coppice.v1.DirectoryTally
+	(*WatchRequest)(nil),              // 13: coppice.v1.WatchRequest
+	(*WatchResponse)(nil),             // 14: coppice.v1.WatchResponse
+	(*Event)(nil),                     // 15: coppice.v1.Event
+	(*GetHomeRequest)(nil),            // 16: coppice.v1.GetHomeRequest
+	(*GetHomeResponse)(nil),           // 17: coppice.v1.GetHomeResponse
+	(*Change)(nil),                    // 18: coppice.v1.Change
+	(*Range)(nil),                     // 19: coppice.v1.Range
+	(*MergeRequest)(nil),              // 20: coppice.v1.MergeRequest
+	(*MergeResponse)(nil),             // 21: coppice.v1.MergeResponse
+	(*MergeFolder)(nil),               // 22: coppice.v1.MergeFolder
+	(*MergeConflict)(nil),             // 23: coppice.v1.MergeConflict
+	(*ReadFileRequest)(nil),           // 24: coppice.v1.ReadFileRequest
+	(*ReadFileResponse)(nil),          // 25: coppice.v1.ReadFileResponse
+	(*WriteFileRequest)(nil),          // 26: coppice.v1.WriteFileRequest
+	(*WriteFileResponse)(nil),         // 27: coppice.v1.WriteFileResponse
+	(*ListFilesRequest)(nil),          // 28: coppice.v1.ListFilesRequest
+	(*ListFilesResponse)(nil),         // 29: coppice.v1.ListFilesResponse
+	(*SearchFilesRequest)(nil),        // 30: coppice.v1.SearchFilesRequest
+	(*SearchFilesResponse)(nil),       // 31: coppice.v1.SearchFilesResponse
+	(*RemoveFileRequest)(nil),         // 32: coppice.v1.RemoveFileRequest
+	(*RemoveFileResponse)(nil),        // 33: coppice.v1.RemoveFileResponse
+	(*ListFilesResponse_File)(nil),    // 34: coppice.v1.ListFilesResponse.File
+	(*SearchFilesResponse_Match)(nil), // 35: coppice.v1.SearchFilesResponse.Match
+	(*timestamppb.Timestamp)(nil),     // 36: google.protobuf.Timestamp
 }
 var file_api_v1_loop_proto_depIdxs = []int32{
-	1,  // 0: coppice.v1.Report.last_session:type_name -> coppice.v1.LastSession
-	2,  // 1: coppice.v1.Report.since_good:type_name -> coppice.v1.Tally
-	3,  // 2: coppice.v1.Report.running_try:type_name -> coppice.v1.Try
-	3,  // 3: coppice.v1.Report.last_try:type_name -> coppice.v1.Try
-	25, // 4: coppice.v1.LastSession.began_at:type_name -> google.protobuf.Timestamp
-	25, // 5: coppice.v1.LastSession.ended_at:type_name -> google.protobuf.Timestamp
-	25, // 6: coppice.v1.LastSession.survived_until:type_name -> google.protobuf.Timestamp
-	3,  // 7: coppice.v1.LastSession.interrupted_try:type_name -> coppice.v1.Try
-	25, // 8: coppice.v1.Try.began_at:type_name -> google.protobuf.Timestamp
-	25, // 9: coppice.v1.Try.ended_at:type_name -> google.protobuf.Timestamp
-	3,  // 10: coppice.v1.BeginTryResponse.try:type_name -> coppice.v1.Try
-	3,  // 11: coppice.v1.EndTryResponse.try:type_name -> coppice.v1.Try
-	10, // 12: coppice.v1.DiffResponse.changes:type_name -> coppice.v1.Change
-	11, // 13: coppice.v1.DiffResponse.ranges:type_name -> coppice.v1.Range
-	10, // 14: coppice.v1.MergeResponse.changes:type_name -> coppice.v1.Change
-	15, // 15: coppice.v1.MergeResponse.conflicts:type_name -> coppice.v1.MergeConflict
-	14, // 16: coppice.v1.MergeResponse.folders:type_name -> coppice.v1.MergeFolder
-	24, // 17: coppice.v1.ListFilesResponse.files:type_name -> coppice.v1.ListFilesResponse.File
-	25, // 18: coppice.v1.ListFilesResponse.File.modified:type_name -> google.protobuf.Timestamp
-	16, // 19: coppice.v1.FileService.ReadFile:input_type -> coppice.v1.ReadFileRequest
-	18, // 20: coppice.v1.FileService.WriteFile:input_type -> coppice.v1.WriteFileRequest
-	20, // 21: coppice.v1.FileService.ListFiles:input_type -> coppice.v1.ListFilesRequest
-	22, // 22: coppice.v1.FileService.RemoveFile:input_type -> coppice.v1.RemoveFileRequest
-	17, // 23: coppice.v1.FileService.ReadFile:output_type -> coppice.v1.ReadFileResponse
-	19, // 24: coppice.v1.FileService.WriteFile:output_type -> coppice.v1.WriteFileResponse
-	21, // 25: coppice.v1.FileService.ListFiles:output_type -> coppice.v1.ListFilesResponse
-	23, // 26: coppice.v1.FileService.RemoveFile:output_type -> coppice.v1.RemoveFileResponse
-	23, // [23:27] is the sub-list for method output_type
-	19, // [19:23] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	2,  // 0: coppice.v1.Report.last_session:type_name -> coppice.v1.LastSession
+	3,  // 1: coppice.v1.Report.since_good:type_name -> coppice.v1.Tally
+	4,  // 2: coppice.v1.Report.running_try:type_name -> coppice.v1.Try
+	4,  // 3: coppice.v1.Report.last_try:type_name -> coppice.v1.Try
+	1,  // 4: coppice.v1.Report.unfinished_installs:type_name -> coppice.v1.UnfinishedInstall
+	36, // 5: coppice.v1.LastSession.began_at:type_name -> google.protobuf.Timestamp
+	36, // 6: coppice.v1.LastSession.ended_at:type_name -> google.protobuf.Timestamp
+	36, // 7: coppice.v1.LastSession.survived_until:type_name -> google.protobuf.Timestamp
+	4,  // 8: coppice.v1.LastSession.interrupted_try:type_name -> coppice.v1.Try
+	36, // 9: coppice.v1.Try.began_at:type_name -> google.protobuf.Timestamp
+	36, // 10: coppice.v1.Try.ended_at:type_name -> google.protobuf.Timestamp
+	4,  // 11: coppice.v1.BeginTryResponse.try:type_name -> coppice.v1.Try
+	4,  // 12: coppice.v1.EndTryResponse.try:type_name -> coppice.v1.Try
+	18, // 13: coppice.v1.DiffResponse.changes:type_name -> coppice.v1.Change
+	19, // 14: coppice.v1.DiffResponse.ranges:type_name -> coppice.v1.Range
+	11, // 15: coppice.v1.DiffResponse.packages:type_name -> coppice.v1.PackageChange
+	12, // 16: coppice.v1.DiffResponse.directories:type_name -> coppice.v1.DirectoryTally
+	12, // 17: coppice.v1.DiffResponse.omitted:type_name -> coppice.v1.DirectoryTally
+	3,  // 18: coppice.v1.DirectoryTally.tally:type_name -> coppice.v1.Tally
+	15, // 19: coppice.v1.WatchResponse.events:type_name -> coppice.v1.Event
+	18, // 20: coppice.v1.MergeResponse.changes:type_name -> coppice.v1.Change
+	23, // 21: coppice.v1.MergeResponse.conflicts:type_name -> coppice.v1.MergeConflict
+	22, // 22: coppice.v1.MergeResponse.folders:type_name -> coppice.v1.MergeFolder
+	34, // 23: coppice.v1.ListFilesResponse.files:type_name -> coppice.v1.ListFilesResponse.File
+	35, // 24: coppice.v1.SearchFilesResponse.matches:type_name -> coppice.v1.SearchFilesResponse.Match
+	36, // 25: coppice.v1.ListFilesResponse.File.modified:type_name -> google.protobuf.Timestamp
+	24, // 26: coppice.v1.FileService.ReadFile:input_type -> coppice.v1.ReadFileRequest
+	26, // 27: coppice.v1.FileService.WriteFile:input_type -> coppice.v1.WriteFileRequest
+	28, // 28: coppice.v1.FileService.ListFiles:input_type -> coppice.v1.ListFilesRequest
+	30, // 29: coppice.v1.FileService.SearchFiles:input_type -> coppice.v1.SearchFilesRequest
+	32, // 30: coppice.v1.FileService.RemoveFile:input_type -> coppice.v1.RemoveFileRequest
+	25, // 31: coppice.v1.FileService.ReadFile:output_type -> coppice.v1.ReadFileResponse
+	27, // 32: coppice.v1.FileService.WriteFile:output_type -> coppice.v1.WriteFileResponse
+	29, // 33: coppice.v1.FileService.ListFiles:output_type -> coppice.v1.ListFilesResponse
+	31, // 34: coppice.v1.FileService.SearchFiles:output_type -> coppice.v1.SearchFilesResponse
+	33, // 35: coppice.v1.FileService.RemoveFile:output_type -> coppice.v1.RemoveFileResponse
+	31, // [31:36] is the sub-list for method output_type
+	26, // [26:31] is the sub-list for method input_type
+	26, // [26:26] is the sub-list for extension type_name
+	26, // [26:26] is the sub-list for extension extendee
+	0,  // [0:26] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_loop_proto_init() }
@@ -2034,7 +3107,7 @@ func file_api_v1_loop_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_loop_proto_rawDesc), len(file_api_v1_loop_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   25,
+			NumMessages:   36,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -491,7 +491,10 @@ func (x *CreateSandboxResponse) GetSandbox() *Sandbox {
 }
 
 type ListSandboxesRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The most items to return, or zero for all. The cursor is the next_cursor of the page before.
+	Limit         int32  `protobuf:"varint,1,opt,name=limit,proto3" json:"limit,omitempty"`
+	Cursor        string `protobuf:"bytes,2,opt,name=cursor,proto3" json:"cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -526,9 +529,25 @@ func (*ListSandboxesRequest) Descriptor() ([]byte, []int) {
 	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{5}
 }
 
+func (x *ListSandboxesRequest) GetLimit() int32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+func (x *ListSandboxesRequest) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
+}
+
 type ListSandboxesResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Sandboxes     []*Sandbox             `protobuf:"bytes,1,rep,name=sandboxes,proto3" json:"sandboxes,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Sandboxes []*Sandbox             `protobuf:"bytes,1,rep,name=sandboxes,proto3" json:"sandboxes,omitempty"`
+	// Empty on the last page.
+	NextCursor    string `protobuf:"bytes,2,opt,name=next_cursor,json=nextCursor,proto3" json:"next_cursor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -568,6 +587,13 @@ func (x *ListSandboxesResponse) GetSandboxes() []*Sandbox {
 		return x.Sandboxes
 	}
 	return nil
+}
+
+func (x *ListSandboxesResponse) GetNextCursor() string {
+	if x != nil {
+		return x.NextCursor
+	}
+	return ""
 }
 
 type GetSandboxRequest struct {
@@ -2035,10 +2061,14 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\x06initrd\x18\a \x01(\fR\x06initrd\x12\x10\n" +
 	"\x03end\x18\b \x01(\bR\x03end\"F\n" +
 	"\x15CreateSandboxResponse\x12-\n" +
-	"\asandbox\x18\x01 \x01(\v2\x13.coppice.v1.SandboxR\asandbox\"\x16\n" +
-	"\x14ListSandboxesRequest\"J\n" +
+	"\asandbox\x18\x01 \x01(\v2\x13.coppice.v1.SandboxR\asandbox\"D\n" +
+	"\x14ListSandboxesRequest\x12\x14\n" +
+	"\x05limit\x18\x01 \x01(\x05R\x05limit\x12\x16\n" +
+	"\x06cursor\x18\x02 \x01(\tR\x06cursor\"k\n" +
 	"\x15ListSandboxesResponse\x121\n" +
-	"\tsandboxes\x18\x01 \x03(\v2\x13.coppice.v1.SandboxR\tsandboxes\"'\n" +
+	"\tsandboxes\x18\x01 \x03(\v2\x13.coppice.v1.SandboxR\tsandboxes\x12\x1f\n" +
+	"\vnext_cursor\x18\x02 \x01(\tR\n" +
+	"nextCursor\"'\n" +
 	"\x11GetSandboxRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"C\n" +
 	"\x12GetSandboxResponse\x12-\n" +

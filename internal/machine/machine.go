@@ -6,6 +6,7 @@ package machine
 
 import (
 	"os"
+	"regexp"
 	"strconv"
 	"strings"
 	"sync"
@@ -28,3 +29,26 @@ func IsServer(name string) bool {
 
 // Mount returns the name of a mount that was made over the network.
 func Mount(dir string) string { return Kernel() + "/mount " + strconv.Quote(dir) }
+
+const mountHolder = "the mount at "
+
+// Holder describes a mount for people, as "the mount at HOST:DIR on node NODE". The host and the node may be empty.
+func Holder(host, dir, node string) string {
+	if host != "" {
+		dir = host + ":" + dir
+	}
+	if node != "" {
+		dir += " on node " + node
+	}
+	return mountHolder + dir
+}
+
+var holderPattern = regexp.MustCompile(`(?s)^` + mountHolder + `(?:([^/]*):)?(/.*?)(?: on node [a-z0-9-]+)?$`)
+
+// ParseHolder is the inverse of Holder. The directory is empty for anything but a mount.
+func ParseHolder(holder string) (host, dir string) {
+	if match := holderPattern.FindStringSubmatch(holder); match != nil {
+		return match[1], match[2]
+	}
+	return "", ""
+}

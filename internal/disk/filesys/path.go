@@ -3,10 +3,12 @@ package filesys
 import (
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/coppicefs/coppice/internal/disk/fskey"
 	"github.com/coppicefs/coppice/internal/disk/tree"
 	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // This file leads from an inode back to its names.
@@ -113,4 +115,22 @@ func (v View) Routes(ino Ino) (routes []Route, err error) {
 		return err
 	})
 	return routes, err
+}
+
+// PathsOf returns an inode's paths, up to vfs.MaxPaths of them. It leaves out any that no system call could take.
+func (v View) PathsOf(ino Ino) (paths []vfs.Path, err error) {
+	if ino == Root {
+		return []vfs.Path{{Ino: Root, Dir: Root, Path: "."}}, nil
+	}
+	err = v.eachName(ino, func(dir Ino, e DirEntry) error {
+		if len(paths) == vfs.MaxPaths {
+			return nil
+		}
+		route, err := v.Route(dir)
+		if path := append(route, e).Path(); err == nil && len(path) < syscall.PathMax {
+			paths = append(paths, vfs.Path{Ino: ino, Dir: dir, Path: path})
+		}
+		return err
+	})
+	return paths, err
 }

@@ -23,6 +23,8 @@ type Change struct {
 	LinesAdded   int32  `json:"lines_added"`
 	LinesRemoved int32  `json:"lines_removed"`
 	Patch        string `json:"patch"`
+	// Combined is set in a merge, for a file that has the changes of both sides.
+	Combined bool `json:"combined,omitempty"`
 }
 
 // bytesUnlessUTF8 returns the path, or nil if it is valid UTF-8.
@@ -49,6 +51,7 @@ func ChangeOf(c *coppicev1.Change) Change {
 		LinesAdded:   c.GetLinesAdded(),
 		LinesRemoved: c.GetLinesRemoved(),
 		Patch:        c.GetPatch(),
+		Combined:     c.GetCombined(),
 	}
 }
 
@@ -66,6 +69,7 @@ type Diff struct {
 	Ranges  []Range  `json:"ranges"`
 	OldSize int64    `json:"old_size"`
 	Size    int64    `json:"size"`
+	DiffSummary
 }
 
 // Add appends the next part of a streamed diff.
@@ -79,6 +83,7 @@ func (d *Diff) Add(part *coppicev1.DiffResponse) {
 			Size:    part.GetSize(),
 		}
 	}
+	d.DiffSummary = DiffSummaryOf(part)
 	d.Changes = append(d.Changes, List(part.GetChanges(), ChangeOf)...)
 	d.Ranges = append(d.Ranges,
 		List(part.GetRanges(), func(r *coppicev1.Range) Range { return Range{r.GetOffset(), r.GetLength()} })...)

@@ -15,6 +15,7 @@ import (
 type DiffWriter struct {
 	listWriter
 	first    *coppicev1.DiffResponse
+	summary  DiffSummary
 	inRanges bool // It is set once the list of changes has ended.
 }
 
@@ -29,6 +30,7 @@ func (w *DiffWriter) Add(part *coppicev1.DiffResponse) error {
 		w.first = &coppicev1.DiffResponse{OldSize: part.GetOldSize(), Size: part.GetSize()}
 		w.printf("{\n  \"kind\": %q,\n  \"changes\": [", part.GetKind())
 	}
+	w.summary = DiffSummaryOf(part)
 	for _, c := range part.GetChanges() {
 		if err := w.writeItem(ChangeOf(c)); err != nil {
 			return err
@@ -47,8 +49,8 @@ func (w *DiffWriter) Add(part *coppicev1.DiffResponse) error {
 func (w *DiffWriter) Finish() error {
 	w.beginRanges()
 	w.endList()
-	w.printf(",\n  \"old_size\": %d,\n  \"size\": %d\n}\n", w.first.GetOldSize(), w.first.GetSize())
-	return w.out.Flush()
+	w.printf(",\n  \"old_size\": %d,\n  \"size\": %d", w.first.GetOldSize(), w.first.GetSize())
+	return w.endWith(w.summary)
 }
 
 func (w *DiffWriter) beginRanges() {
@@ -90,6 +92,16 @@ func (w *listWriter) endList() {
 	}
 	w.printf("]")
 	w.hasItems = false
+}
+
+// endWith ends the object with the fields of a struct.
+func (w *listWriter) endWith(fields any) error {
+	text, err := JSON(fields)
+	if err != nil {
+		return err
+	}
+	w.printf(",%s", bytes.TrimPrefix(text, []byte("{")))
+	return w.out.Flush()
 }
 
 func (w *listWriter) printf(format string, args ...any) { _, _ = fmt.Fprintf(w.out, format, args...) }

@@ -19,6 +19,15 @@ type Merge struct {
 	FastForward bool            `json:"fast_forward"`
 	Conflicts   []MergeConflict `json:"conflicts"`
 	Changes     []Change        `json:"changes"`
+	mergeNotes
+}
+
+type mergeNotes struct {
+	Notes []string `json:"notes"`
+}
+
+func notesOf(r *coppicev1.MergeResponse) mergeNotes {
+	return mergeNotes{append([]string{}, r.GetNotes()...)}
 }
 
 // MergeConflict is a path, and what each side did to it.
@@ -27,14 +36,18 @@ type MergeConflict struct {
 	PathBase64 []byte `json:"path_base64,omitempty"`
 	Ours       string `json:"ours"`
 	Theirs     string `json:"theirs"`
+	Why        string `json:"why,omitempty"`
+	// Resolution is "ours", "theirs" or "markers", unless the conflict has stopped the merge.
+	Resolution string `json:"resolution,omitempty"`
 }
 
 // MergeOf converts a response, and so holds all of its whole paths at once. WriteMerge does not.
 func MergeOf(r *coppicev1.MergeResponse) Merge {
 	return Merge{
 		Merged: r.GetMerged(), Base: r.GetBase(), Saved: r.GetSaved(), FastForward: r.GetFastForward(),
-		Conflicts: List(r.GetConflicts(), func(c *coppicev1.MergeConflict) MergeConflict { return conflictOf(r, c) }),
-		Changes:   List(r.GetChanges(), func(c *coppicev1.Change) Change { return ChangeOf(WithWholePaths(r, c)) }),
+		Conflicts:  List(r.GetConflicts(), func(c *coppicev1.MergeConflict) MergeConflict { return conflictOf(r, c) }),
+		Changes:    List(r.GetChanges(), func(c *coppicev1.Change) Change { return ChangeOf(WithWholePaths(r, c)) }),
+		mergeNotes: notesOf(r),
 	}
 }
 
@@ -56,14 +69,14 @@ func WriteMerge(out io.Writer, r *coppicev1.MergeResponse) error {
 		}
 	}
 	w.endList()
-	w.printf("\n}\n")
-	return w.out.Flush()
+	return w.endWith(notesOf(r))
 }
 
 func conflictOf(r *coppicev1.MergeResponse, c *coppicev1.MergeConflict) MergeConflict {
 	path := WholePath(r, c.GetFolder(), c.GetPath())
 	return MergeConflict{
 		Path: string(path), PathBase64: bytesUnlessUTF8(path), Ours: c.GetOurs(), Theirs: c.GetTheirs(),
+		Why: c.GetWhy(), Resolution: c.GetResolution(),
 	}
 }
 

@@ -9,30 +9,43 @@ import (
 // DiskStatus is all that is known of one disk, with its resume report.
 type DiskStatus struct {
 	Disk
-	LastSession LastSession `json:"last_session"`
-	SinceGood   *Tally      `json:"since_good"`
-	RunningTry  *Try        `json:"running_try"`
-	LastTry     *Try        `json:"last_try"`
-	Sessions    []Session   `json:"sessions"`
-	Link        *LinkStatus `json:"link"`
-	NBD         string      `json:"nbd"`
-	Fault       string      `json:"fault"`
+	LastSession        LastSession         `json:"last_session"`
+	SinceGood          *Tally              `json:"since_good"`
+	RunningTry         *Try                `json:"running_try"`
+	LastTry            *Try                `json:"last_try"`
+	UnfinishedInstalls []UnfinishedInstall `json:"unfinished_installs"`
+	Sessions           []Session           `json:"sessions"`
+	Link               *LinkStatus         `json:"link"`
+	NBD                string              `json:"nbd"`
+	Fault              string              `json:"fault"`
 }
 
 // DiskStatusOf converts the response to GetDisk.
 func DiskStatusOf(r *coppicev1.GetDiskResponse) DiskStatus {
 	d, report := r.GetDisk(), r.GetReport()
 	return DiskStatus{
-		Disk:        DiskOf(d),
-		LastSession: lastSessionOf(report.GetLastSession()),
-		SinceGood:   tallyOf(report.GetSinceGood()),
-		RunningTry:  TryOf(report.GetRunningTry()),
-		LastTry:     TryOf(report.GetLastTry()),
-		Sessions:    List(d.GetSessions(), sessionOf),
-		Link:        linkStatusOf(d.GetLink()),
-		NBD:         r.GetNbd(),
-		Fault:       r.GetFault(),
+		Disk:               DiskOf(d),
+		LastSession:        lastSessionOf(report.GetLastSession()),
+		SinceGood:          tallyOf(report.GetSinceGood()),
+		RunningTry:         TryOf(report.GetRunningTry()),
+		LastTry:            TryOf(report.GetLastTry()),
+		UnfinishedInstalls: List(report.GetUnfinishedInstalls(), unfinishedInstallOf),
+		Sessions:           List(d.GetSessions(), sessionOf),
+		Link:               linkStatusOf(d.GetLink()),
+		NBD:                r.GetNbd(),
+		Fault:              r.GetFault(),
 	}
+}
+
+// UnfinishedInstall is a package manager's work that was cut off, or is still going on.
+type UnfinishedInstall struct {
+	Manager string `json:"manager"`
+	Dir     string `json:"dir"`
+	Sign    string `json:"sign"`
+}
+
+func unfinishedInstallOf(u *coppicev1.UnfinishedInstall) UnfinishedInstall {
+	return UnfinishedInstall{u.GetManager(), string(u.GetDir()), u.GetSign()}
 }
 
 // LastSession says how the last session that could write ended.

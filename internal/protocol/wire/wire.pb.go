@@ -73,6 +73,8 @@ const (
 	// The payload of the reply has the bytes of each extent, with a gap for each that the reply lists as missing. Only
 	// the first count extents are worth a wait for the bucket. An open file in at is the one that is being read.
 	Op_OP_READ_EXTENTS Op = 38
+	// The reply has the paths of the inodes in the request.
+	Op_OP_PATHS Op = 39
 	// Changes have a step, and run in order.
 	Op_OP_MAKE         Op = 50
 	Op_OP_CREATE       Op = 51
@@ -128,6 +130,7 @@ var (
 		36: "OP_READ_KEYS",
 		37: "OP_LOCATE",
 		38: "OP_READ_EXTENTS",
+		39: "OP_PATHS",
 		50: "OP_MAKE",
 		51: "OP_CREATE",
 		52: "OP_LINK",
@@ -179,6 +182,7 @@ var (
 		"OP_READ_KEYS":    36,
 		"OP_LOCATE":       37,
 		"OP_READ_EXTENTS": 38,
+		"OP_PATHS":        39,
 		"OP_MAKE":         50,
 		"OP_CREATE":       51,
 		"OP_LINK":         52,
@@ -253,6 +257,7 @@ type Request struct {
 	Key           []byte    `protobuf:"bytes,21,opt,name=key,proto3" json:"key,omitempty"`
 	Extents       []*Extent `protobuf:"bytes,22,rep,name=extents,proto3" json:"extents,omitempty"`
 	Mapped        bool      `protobuf:"varint,23,opt,name=mapped,proto3" json:"mapped,omitempty"`
+	Inos          []uint64  `protobuf:"varint,24,rep,packed,name=inos,proto3" json:"inos,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -448,6 +453,74 @@ func (x *Request) GetMapped() bool {
 	return false
 }
 
+func (x *Request) GetInos() []uint64 {
+	if x != nil {
+		return x.Inos
+	}
+	return nil
+}
+
+// Path is one of an inode's paths, and the directory that holds that name.
+type Path struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Ino           uint64                 `protobuf:"varint,1,opt,name=ino,proto3" json:"ino,omitempty"`
+	Dir           uint64                 `protobuf:"varint,2,opt,name=dir,proto3" json:"dir,omitempty"`
+	Path          []byte                 `protobuf:"bytes,3,opt,name=path,proto3" json:"path,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Path) Reset() {
+	*x = Path{}
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Path) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Path) ProtoMessage() {}
+
+func (x *Path) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Path.ProtoReflect.Descriptor instead.
+func (*Path) Descriptor() ([]byte, []int) {
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Path) GetIno() uint64 {
+	if x != nil {
+		return x.Ino
+	}
+	return 0
+}
+
+func (x *Path) GetDir() uint64 {
+	if x != nil {
+		return x.Dir
+	}
+	return 0
+}
+
+func (x *Path) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
 // Place is an inode, a name in it, or an offset in it.
 type Place struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -463,7 +536,7 @@ type Place struct {
 
 func (x *Place) Reset() {
 	*x = Place{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[1]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -475,7 +548,7 @@ func (x *Place) String() string {
 func (*Place) ProtoMessage() {}
 
 func (x *Place) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[1]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -488,7 +561,7 @@ func (x *Place) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Place.ProtoReflect.Descriptor instead.
 func (*Place) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{1}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Place) GetIno() uint64 {
@@ -550,6 +623,7 @@ type Reply struct {
 	Grant    *Grant    `protobuf:"bytes,17,opt,name=grant,proto3" json:"grant,omitempty"`
 	Progress *Progress `protobuf:"bytes,18,opt,name=progress,proto3" json:"progress,omitempty"`
 	Demand   *Demand   `protobuf:"bytes,19,opt,name=demand,proto3" json:"demand,omitempty"`
+	Paths    []*Path   `protobuf:"bytes,30,rep,name=paths,proto3" json:"paths,omitempty"`
 	Key      []byte    `protobuf:"bytes,20,opt,name=key,proto3" json:"key,omitempty"`
 	Extents  []*Extent `protobuf:"bytes,21,rep,name=extents,proto3" json:"extents,omitempty"`
 	// Set by LOCATE if that part of the file can only be read.
@@ -564,7 +638,7 @@ type Reply struct {
 
 func (x *Reply) Reset() {
 	*x = Reply{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[2]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -576,7 +650,7 @@ func (x *Reply) String() string {
 func (*Reply) ProtoMessage() {}
 
 func (x *Reply) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[2]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -589,7 +663,7 @@ func (x *Reply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reply.ProtoReflect.Descriptor instead.
 func (*Reply) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{2}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Reply) GetId() uint64 {
@@ -725,6 +799,13 @@ func (x *Reply) GetDemand() *Demand {
 	return nil
 }
 
+func (x *Reply) GetPaths() []*Path {
+	if x != nil {
+		return x.Paths
+	}
+	return nil
+}
+
 func (x *Reply) GetKey() []byte {
 	if x != nil {
 		return x.Key
@@ -774,7 +855,7 @@ type Extent struct {
 
 func (x *Extent) Reset() {
 	*x = Extent{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[3]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -786,7 +867,7 @@ func (x *Extent) String() string {
 func (*Extent) ProtoMessage() {}
 
 func (x *Extent) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[3]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -799,7 +880,7 @@ func (x *Extent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Extent.ProtoReflect.Descriptor instead.
 func (*Extent) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{3}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Extent) GetIno() uint64 {
@@ -851,7 +932,7 @@ type Grant struct {
 
 func (x *Grant) Reset() {
 	*x = Grant{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[4]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -863,7 +944,7 @@ func (x *Grant) String() string {
 func (*Grant) ProtoMessage() {}
 
 func (x *Grant) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[4]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -876,7 +957,7 @@ func (x *Grant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Grant.ProtoReflect.Descriptor instead.
 func (*Grant) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{4}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Grant) GetNextIno() uint64 {
@@ -927,7 +1008,7 @@ type Progress struct {
 
 func (x *Progress) Reset() {
 	*x = Progress{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[5]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -939,7 +1020,7 @@ func (x *Progress) String() string {
 func (*Progress) ProtoMessage() {}
 
 func (x *Progress) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[5]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -952,7 +1033,7 @@ func (x *Progress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Progress.ProtoReflect.Descriptor instead.
 func (*Progress) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{5}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Progress) GetDone() uint64 {
@@ -980,7 +1061,7 @@ type Demand struct {
 
 func (x *Demand) Reset() {
 	*x = Demand{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[6]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -992,7 +1073,7 @@ func (x *Demand) String() string {
 func (*Demand) ProtoMessage() {}
 
 func (x *Demand) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[6]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1005,7 +1086,7 @@ func (x *Demand) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Demand.ProtoReflect.Descriptor instead.
 func (*Demand) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{6}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Demand) GetDrain() uint64 {
@@ -1039,7 +1120,7 @@ type Hello struct {
 
 func (x *Hello) Reset() {
 	*x = Hello{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[7]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1051,7 +1132,7 @@ func (x *Hello) String() string {
 func (*Hello) ProtoMessage() {}
 
 func (x *Hello) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[7]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1064,7 +1145,7 @@ func (x *Hello) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Hello.ProtoReflect.Descriptor instead.
 func (*Hello) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{7}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Hello) GetRef() string {
@@ -1149,7 +1230,7 @@ type Welcome struct {
 
 func (x *Welcome) Reset() {
 	*x = Welcome{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[8]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1161,7 +1242,7 @@ func (x *Welcome) String() string {
 func (*Welcome) ProtoMessage() {}
 
 func (x *Welcome) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[8]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1174,7 +1255,7 @@ func (x *Welcome) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Welcome.ProtoReflect.Descriptor instead.
 func (*Welcome) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{8}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Welcome) GetReadOnly() bool {
@@ -1246,7 +1327,7 @@ type Step struct {
 
 func (x *Step) Reset() {
 	*x = Step{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[9]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1258,7 +1339,7 @@ func (x *Step) String() string {
 func (*Step) ProtoMessage() {}
 
 func (x *Step) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[9]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1271,7 +1352,7 @@ func (x *Step) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Step.ProtoReflect.Descriptor instead.
 func (*Step) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{9}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Step) GetSequence() uint64 {
@@ -1322,7 +1403,7 @@ type Handle struct {
 
 func (x *Handle) Reset() {
 	*x = Handle{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[10]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1334,7 +1415,7 @@ func (x *Handle) String() string {
 func (*Handle) ProtoMessage() {}
 
 func (x *Handle) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[10]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1347,7 +1428,7 @@ func (x *Handle) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Handle.ProtoReflect.Descriptor instead.
 func (*Handle) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{10}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Handle) GetNumber() uint64 {
@@ -1398,7 +1479,7 @@ type Error struct {
 
 func (x *Error) Reset() {
 	*x = Error{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[11]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1410,7 +1491,7 @@ func (x *Error) String() string {
 func (*Error) ProtoMessage() {}
 
 func (x *Error) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[11]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1423,7 +1504,7 @@ func (x *Error) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Error.ProtoReflect.Descriptor instead.
 func (*Error) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{11}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Error) GetKind() uint32 {
@@ -1457,7 +1538,7 @@ type Time struct {
 
 func (x *Time) Reset() {
 	*x = Time{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[12]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1469,7 +1550,7 @@ func (x *Time) String() string {
 func (*Time) ProtoMessage() {}
 
 func (x *Time) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[12]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1482,7 +1563,7 @@ func (x *Time) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Time.ProtoReflect.Descriptor instead.
 func (*Time) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{12}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Time) GetSeconds() int64 {
@@ -1521,7 +1602,7 @@ type Attr struct {
 
 func (x *Attr) Reset() {
 	*x = Attr{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[13]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1533,7 +1614,7 @@ func (x *Attr) String() string {
 func (*Attr) ProtoMessage() {}
 
 func (x *Attr) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[13]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1546,7 +1627,7 @@ func (x *Attr) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Attr.ProtoReflect.Descriptor instead.
 func (*Attr) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{13}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Attr) GetIno() uint64 {
@@ -1663,7 +1744,7 @@ type AttrChange struct {
 
 func (x *AttrChange) Reset() {
 	*x = AttrChange{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[14]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1675,7 +1756,7 @@ func (x *AttrChange) String() string {
 func (*AttrChange) ProtoMessage() {}
 
 func (x *AttrChange) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[14]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1688,7 +1769,7 @@ func (x *AttrChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttrChange.ProtoReflect.Descriptor instead.
 func (*AttrChange) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{14}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *AttrChange) GetMode() uint32 {
@@ -1761,7 +1842,7 @@ type Spec struct {
 
 func (x *Spec) Reset() {
 	*x = Spec{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[15]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1773,7 +1854,7 @@ func (x *Spec) String() string {
 func (*Spec) ProtoMessage() {}
 
 func (x *Spec) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[15]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1786,7 +1867,7 @@ func (x *Spec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Spec.ProtoReflect.Descriptor instead.
 func (*Spec) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{15}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Spec) GetMode() uint32 {
@@ -1844,7 +1925,7 @@ type Entry struct {
 
 func (x *Entry) Reset() {
 	*x = Entry{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[16]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1856,7 +1937,7 @@ func (x *Entry) String() string {
 func (*Entry) ProtoMessage() {}
 
 func (x *Entry) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[16]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1869,7 +1950,7 @@ func (x *Entry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Entry.ProtoReflect.Descriptor instead.
 func (*Entry) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{16}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Entry) GetName() []byte {
@@ -1922,7 +2003,7 @@ type Lock struct {
 
 func (x *Lock) Reset() {
 	*x = Lock{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[17]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1934,7 +2015,7 @@ func (x *Lock) String() string {
 func (*Lock) ProtoMessage() {}
 
 func (x *Lock) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[17]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1947,7 +2028,7 @@ func (x *Lock) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lock.ProtoReflect.Descriptor instead.
 func (*Lock) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{17}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Lock) GetMode() uint32 {
@@ -2003,7 +2084,7 @@ type Usage struct {
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[18]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2015,7 +2096,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_protocol_wire_wire_proto_msgTypes[18]
+	mi := &file_internal_protocol_wire_wire_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2028,7 +2109,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{18}
+	return file_internal_protocol_wire_wire_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Usage) GetUsed() int64 {
@@ -2056,7 +2137,7 @@ var File_internal_protocol_wire_wire_proto protoreflect.FileDescriptor
 
 const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\n" +
-	"!internal/protocol/wire/wire.proto\x12\x0ecoppice.remote\"\x95\x06\n" +
+	"!internal/protocol/wire/wire.proto\x12\x0ecoppice.remote\"\xa9\x06\n" +
 	"\aRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\"\n" +
 	"\x02op\x18\x02 \x01(\x0e2\x12.coppice.remote.OpR\x02op\x12%\n" +
@@ -2082,12 +2163,17 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\bstreamed\x18\x14 \x01(\bR\bstreamed\x12\x10\n" +
 	"\x03key\x18\x15 \x01(\fR\x03key\x120\n" +
 	"\aextents\x18\x16 \x03(\v2\x16.coppice.remote.ExtentR\aextents\x12\x16\n" +
-	"\x06mapped\x18\x17 \x01(\bR\x06mapped\"]\n" +
+	"\x06mapped\x18\x17 \x01(\bR\x06mapped\x12\x12\n" +
+	"\x04inos\x18\x18 \x03(\x04R\x04inos\">\n" +
+	"\x04Path\x12\x10\n" +
+	"\x03ino\x18\x01 \x01(\x04R\x03ino\x12\x10\n" +
+	"\x03dir\x18\x02 \x01(\x04R\x03dir\x12\x12\n" +
+	"\x04path\x18\x03 \x01(\fR\x04path\"]\n" +
 	"\x05Place\x12\x10\n" +
 	"\x03ino\x18\x01 \x01(\x04R\x03ino\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\x12\x16\n" +
 	"\x06handle\x18\x03 \x01(\x04R\x06handle\x12\x16\n" +
-	"\x06offset\x18\x04 \x01(\x03R\x06offset\"\xb1\a\n" +
+	"\x06offset\x18\x04 \x01(\x03R\x06offset\"\xdd\a\n" +
 	"\x05Reply\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12+\n" +
 	"\x05error\x18\x02 \x01(\v2\x15.coppice.remote.ErrorR\x05error\x12(\n" +
@@ -2108,7 +2194,8 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\tunix_nano\x18\x10 \x01(\x03R\bunixNano\x12+\n" +
 	"\x05grant\x18\x11 \x01(\v2\x15.coppice.remote.GrantR\x05grant\x124\n" +
 	"\bprogress\x18\x12 \x01(\v2\x18.coppice.remote.ProgressR\bprogress\x12.\n" +
-	"\x06demand\x18\x13 \x01(\v2\x16.coppice.remote.DemandR\x06demand\x12\x10\n" +
+	"\x06demand\x18\x13 \x01(\v2\x16.coppice.remote.DemandR\x06demand\x12*\n" +
+	"\x05paths\x18\x1e \x03(\v2\x14.coppice.remote.PathR\x05paths\x12\x10\n" +
 	"\x03key\x18\x14 \x01(\fR\x03key\x120\n" +
 	"\aextents\x18\x15 \x03(\v2\x16.coppice.remote.ExtentR\aextents\x12!\n" +
 	"\fno_addresses\x18\x16 \x01(\bR\vnoAddresses\x12\x18\n" +
@@ -2230,7 +2317,7 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\x05Usage\x12\x12\n" +
 	"\x04used\x18\x01 \x01(\x03R\x04used\x12\x12\n" +
 	"\x04free\x18\x02 \x01(\x03R\x04free\x12\x16\n" +
-	"\x06inodes\x18\x03 \x01(\x03R\x06inodes*\x86\x06\n" +
+	"\x06inodes\x18\x03 \x01(\x03R\x06inodes*\x94\x06\n" +
 	"\x02Op\x12\x12\n" +
 	"\x0eOP_UNSPECIFIED\x10\x00\x12\f\n" +
 	"\bOP_HELLO\x10\x01\x12\x0f\n" +
@@ -2273,7 +2360,8 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\aOP_LOCK\x10#\x12\x10\n" +
 	"\fOP_READ_KEYS\x10$\x12\r\n" +
 	"\tOP_LOCATE\x10%\x12\x13\n" +
-	"\x0fOP_READ_EXTENTS\x10&\x12\v\n" +
+	"\x0fOP_READ_EXTENTS\x10&\x12\f\n" +
+	"\bOP_PATHS\x10'\x12\v\n" +
 	"\aOP_MAKE\x102\x12\r\n" +
 	"\tOP_CREATE\x103\x12\v\n" +
 	"\aOP_LINK\x104\x12\r\n" +
@@ -2301,70 +2389,72 @@ func file_internal_protocol_wire_wire_proto_rawDescGZIP() []byte {
 }
 
 var file_internal_protocol_wire_wire_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_internal_protocol_wire_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
+var file_internal_protocol_wire_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_internal_protocol_wire_wire_proto_goTypes = []any{
 	(Op)(0),            // 0: coppice.remote.Op
 	(*Request)(nil),    // 1: coppice.remote.Request
-	(*Place)(nil),      // 2: coppice.remote.Place
-	(*Reply)(nil),      // 3: coppice.remote.Reply
-	(*Extent)(nil),     // 4: coppice.remote.Extent
-	(*Grant)(nil),      // 5: coppice.remote.Grant
-	(*Progress)(nil),   // 6: coppice.remote.Progress
-	(*Demand)(nil),     // 7: coppice.remote.Demand
-	(*Hello)(nil),      // 8: coppice.remote.Hello
-	(*Welcome)(nil),    // 9: coppice.remote.Welcome
-	(*Step)(nil),       // 10: coppice.remote.Step
-	(*Handle)(nil),     // 11: coppice.remote.Handle
-	(*Error)(nil),      // 12: coppice.remote.Error
-	(*Time)(nil),       // 13: coppice.remote.Time
-	(*Attr)(nil),       // 14: coppice.remote.Attr
-	(*AttrChange)(nil), // 15: coppice.remote.AttrChange
-	(*Spec)(nil),       // 16: coppice.remote.Spec
-	(*Entry)(nil),      // 17: coppice.remote.Entry
-	(*Lock)(nil),       // 18: coppice.remote.Lock
-	(*Usage)(nil),      // 19: coppice.remote.Usage
-	nil,                // 20: coppice.remote.Reply.ScopesEntry
-	nil,                // 21: coppice.remote.Welcome.ResultsEntry
+	(*Path)(nil),       // 2: coppice.remote.Path
+	(*Place)(nil),      // 3: coppice.remote.Place
+	(*Reply)(nil),      // 4: coppice.remote.Reply
+	(*Extent)(nil),     // 5: coppice.remote.Extent
+	(*Grant)(nil),      // 6: coppice.remote.Grant
+	(*Progress)(nil),   // 7: coppice.remote.Progress
+	(*Demand)(nil),     // 8: coppice.remote.Demand
+	(*Hello)(nil),      // 9: coppice.remote.Hello
+	(*Welcome)(nil),    // 10: coppice.remote.Welcome
+	(*Step)(nil),       // 11: coppice.remote.Step
+	(*Handle)(nil),     // 12: coppice.remote.Handle
+	(*Error)(nil),      // 13: coppice.remote.Error
+	(*Time)(nil),       // 14: coppice.remote.Time
+	(*Attr)(nil),       // 15: coppice.remote.Attr
+	(*AttrChange)(nil), // 16: coppice.remote.AttrChange
+	(*Spec)(nil),       // 17: coppice.remote.Spec
+	(*Entry)(nil),      // 18: coppice.remote.Entry
+	(*Lock)(nil),       // 19: coppice.remote.Lock
+	(*Usage)(nil),      // 20: coppice.remote.Usage
+	nil,                // 21: coppice.remote.Reply.ScopesEntry
+	nil,                // 22: coppice.remote.Welcome.ResultsEntry
 }
 var file_internal_protocol_wire_wire_proto_depIdxs = []int32{
 	0,  // 0: coppice.remote.Request.op:type_name -> coppice.remote.Op
-	2,  // 1: coppice.remote.Request.at:type_name -> coppice.remote.Place
-	2,  // 2: coppice.remote.Request.from:type_name -> coppice.remote.Place
-	10, // 3: coppice.remote.Request.step:type_name -> coppice.remote.Step
-	16, // 4: coppice.remote.Request.spec:type_name -> coppice.remote.Spec
-	15, // 5: coppice.remote.Request.change:type_name -> coppice.remote.AttrChange
-	18, // 6: coppice.remote.Request.lock:type_name -> coppice.remote.Lock
-	8,  // 7: coppice.remote.Request.hello:type_name -> coppice.remote.Hello
-	11, // 8: coppice.remote.Request.reopen:type_name -> coppice.remote.Handle
-	12, // 9: coppice.remote.Request.failure:type_name -> coppice.remote.Error
-	4,  // 10: coppice.remote.Request.extents:type_name -> coppice.remote.Extent
-	12, // 11: coppice.remote.Reply.error:type_name -> coppice.remote.Error
-	14, // 12: coppice.remote.Reply.attr:type_name -> coppice.remote.Attr
-	10, // 13: coppice.remote.Reply.step:type_name -> coppice.remote.Step
-	18, // 14: coppice.remote.Reply.lock:type_name -> coppice.remote.Lock
-	19, // 15: coppice.remote.Reply.usage:type_name -> coppice.remote.Usage
-	9,  // 16: coppice.remote.Reply.welcome:type_name -> coppice.remote.Welcome
-	17, // 17: coppice.remote.Reply.entries:type_name -> coppice.remote.Entry
-	2,  // 18: coppice.remote.Reply.notices:type_name -> coppice.remote.Place
-	5,  // 19: coppice.remote.Reply.grant:type_name -> coppice.remote.Grant
-	6,  // 20: coppice.remote.Reply.progress:type_name -> coppice.remote.Progress
-	7,  // 21: coppice.remote.Reply.demand:type_name -> coppice.remote.Demand
-	4,  // 22: coppice.remote.Reply.extents:type_name -> coppice.remote.Extent
-	20, // 23: coppice.remote.Reply.scopes:type_name -> coppice.remote.Reply.ScopesEntry
-	21, // 24: coppice.remote.Welcome.results:type_name -> coppice.remote.Welcome.ResultsEntry
-	13, // 25: coppice.remote.Handle.born:type_name -> coppice.remote.Time
-	13, // 26: coppice.remote.Attr.accessed:type_name -> coppice.remote.Time
-	13, // 27: coppice.remote.Attr.modified:type_name -> coppice.remote.Time
-	13, // 28: coppice.remote.Attr.changed:type_name -> coppice.remote.Time
-	13, // 29: coppice.remote.Attr.born:type_name -> coppice.remote.Time
-	13, // 30: coppice.remote.AttrChange.accessed:type_name -> coppice.remote.Time
-	13, // 31: coppice.remote.AttrChange.modified:type_name -> coppice.remote.Time
-	14, // 32: coppice.remote.Entry.attr:type_name -> coppice.remote.Attr
-	33, // [33:33] is the sub-list for method output_type
-	33, // [33:33] is the sub-list for method input_type
-	33, // [33:33] is the sub-list for extension type_name
-	33, // [33:33] is the sub-list for extension extendee
-	0,  // [0:33] is the sub-list for field type_name
+	3,  // 1: coppice.remote.Request.at:type_name -> coppice.remote.Place
+	3,  // 2: coppice.remote.Request.from:type_name -> coppice.remote.Place
+	11, // 3: coppice.remote.Request.step:type_name -> coppice.remote.Step
+	17, // 4: coppice.remote.Request.spec:type_name -> coppice.remote.Spec
+	16, // 5: coppice.remote.Request.change:type_name -> coppice.remote.AttrChange
+	19, // 6: coppice.remote.Request.lock:type_name -> coppice.remote.Lock
+	9,  // 7: coppice.remote.Request.hello:type_name -> coppice.remote.Hello
+	12, // 8: coppice.remote.Request.reopen:type_name -> coppice.remote.Handle
+	13, // 9: coppice.remote.Request.failure:type_name -> coppice.remote.Error
+	5,  // 10: coppice.remote.Request.extents:type_name -> coppice.remote.Extent
+	13, // 11: coppice.remote.Reply.error:type_name -> coppice.remote.Error
+	15, // 12: coppice.remote.Reply.attr:type_name -> coppice.remote.Attr
+	11, // 13: coppice.remote.Reply.step:type_name -> coppice.remote.Step
+	19, // 14: coppice.remote.Reply.lock:type_name -> coppice.remote.Lock
+	20, // 15: coppice.remote.Reply.usage:type_name -> coppice.remote.Usage
+	10, // 16: coppice.remote.Reply.welcome:type_name -> coppice.remote.Welcome
+	18, // 17: coppice.remote.Reply.entries:type_name -> coppice.remote.Entry
+	3,  // 18: coppice.remote.Reply.notices:type_name -> coppice.remote.Place
+	6,  // 19: coppice.remote.Reply.grant:type_name -> coppice.remote.Grant
+	7,  // 20: coppice.remote.Reply.progress:type_name -> coppice.remote.Progress
+	8,  // 21: coppice.remote.Reply.demand:type_name -> coppice.remote.Demand
+	2,  // 22: coppice.remote.Reply.paths:type_name -> coppice.remote.Path
+	5,  // 23: coppice.remote.Reply.extents:type_name -> coppice.remote.Extent
+	21, // 24: coppice.remote.Reply.scopes:type_name -> coppice.remote.Reply.ScopesEntry
+	22, // 25: coppice.remote.Welcome.results:type_name -> coppice.remote.Welcome.ResultsEntry
+	14, // 26: coppice.remote.Handle.born:type_name -> coppice.remote.Time
+	14, // 27: coppice.remote.Attr.accessed:type_name -> coppice.remote.Time
+	14, // 28: coppice.remote.Attr.modified:type_name -> coppice.remote.Time
+	14, // 29: coppice.remote.Attr.changed:type_name -> coppice.remote.Time
+	14, // 30: coppice.remote.Attr.born:type_name -> coppice.remote.Time
+	14, // 31: coppice.remote.AttrChange.accessed:type_name -> coppice.remote.Time
+	14, // 32: coppice.remote.AttrChange.modified:type_name -> coppice.remote.Time
+	15, // 33: coppice.remote.Entry.attr:type_name -> coppice.remote.Attr
+	34, // [34:34] is the sub-list for method output_type
+	34, // [34:34] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_internal_protocol_wire_wire_proto_init() }
@@ -2372,14 +2462,14 @@ func file_internal_protocol_wire_wire_proto_init() {
 	if File_internal_protocol_wire_wire_proto != nil {
 		return
 	}
-	file_internal_protocol_wire_wire_proto_msgTypes[14].OneofWrappers = []any{}
+	file_internal_protocol_wire_wire_proto_msgTypes[15].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_protocol_wire_wire_proto_rawDesc), len(file_internal_protocol_wire_wire_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   21,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -6,6 +6,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/protocol/rpc"
 )
 
 type accessService struct{ node Node }
@@ -38,10 +39,14 @@ func (accessService) SetTenant(
 }
 
 func (accessService) ListTenants(
-	ctx context.Context, _ *coppicev1.ListTenantsRequest,
+	ctx context.Context, r *coppicev1.ListTenantsRequest,
 ) (*coppicev1.ListTenantsResponse, error) {
 	tenants, err := caller(ctx).Tenants(ctx)
-	return &coppicev1.ListTenantsResponse{Tenants: messages(tenants, tenantMessage)}, err
+	if err != nil {
+		return nil, err
+	}
+	tenants, next, err := rpc.Page(tenants, r, func(t engine.Tenant) string { return t.Name })
+	return &coppicev1.ListTenantsResponse{Tenants: messages(tenants, tenantMessage), NextCursor: next}, err
 }
 
 func (s accessService) RemoveTenant(
@@ -79,10 +84,14 @@ func tokenResponse(token engine.Token, secret string) *coppicev1.CreateTokenResp
 }
 
 func (accessService) ListTokens(
-	ctx context.Context, _ *coppicev1.ListTokensRequest,
+	ctx context.Context, r *coppicev1.ListTokensRequest,
 ) (*coppicev1.ListTokensResponse, error) {
 	tokens, err := caller(ctx).Tokens(ctx)
-	return &coppicev1.ListTokensResponse{Tokens: messages(tokens, tokenMessage)}, err
+	if err != nil {
+		return nil, err
+	}
+	tokens, next, err := rpc.Page(tokens, r, func(t engine.Token) string { return t.ID })
+	return &coppicev1.ListTokensResponse{Tokens: messages(tokens, tokenMessage), NextCursor: next}, err
 }
 
 func (accessService) RevokeToken(
@@ -100,8 +109,12 @@ func (accessService) SetImage(ctx context.Context, r *coppicev1.SetImageRequest)
 }
 
 func (accessService) ListImages(
-	ctx context.Context, _ *coppicev1.ListImagesRequest,
+	ctx context.Context, r *coppicev1.ListImagesRequest,
 ) (*coppicev1.ListImagesResponse, error) {
 	images, err := caller(ctx).Images(ctx)
-	return &coppicev1.ListImagesResponse{Images: messages(images, checkpointMessage)}, err
+	if err != nil {
+		return nil, err
+	}
+	images, next, err := rpc.Page(images, r, checkpointKey)
+	return &coppicev1.ListImagesResponse{Images: messages(images, checkpointMessage), NextCursor: next}, err
 }

@@ -121,4 +121,6 @@ func withCause(ctx context.Context, err error) error {
 }
 
 // errorCodes gives every handler's error its Connect code.
-var errorCodes = rpc.MapErrors(func(ctx context.Context, err error) error { return withCode(withCause(ctx, err)) })
+var errorCodes = rpc.MapErrors(func(ctx context.Context, err error) error {
+	return withCode(withLargest(ctx, withCause(ctx, err)))
+})

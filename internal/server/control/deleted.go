@@ -3,11 +3,13 @@ package control
 import (
 	"cmp"
 	"context"
+	"fmt"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/protocol/rpc"
 )
 
 // This file removes disks and checkpoints, and restores or purges them.
@@ -33,19 +35,37 @@ func (diskService) ListDeleted(
 	ctx context.Context, r *coppicev1.ListDeletedRequest,
 ) (*coppicev1.ListDeletedResponse, error) {
 	list, err := caller(ctx).ListDeleted(ctx)
-	response := &coppicev1.ListDeletedResponse{}
+	if err != nil {
+		return nil, err
+	}
+	// One of the two is set. A page takes its share of both lists, in the order of deletion.
+	type item struct {
+		engine.DeletedInfo
+		disk       *coppicev1.Disk
+		checkpoint *coppicev1.Checkpoint
+	}
+	var items []item
 	for _, d := range list.Disks {
 		if d.Labels.Match(r.GetLabels()...) {
-			response.Disks = append(response.Disks, &coppicev1.DeletedDisk{
-				Disk: diskMessage(d.Disk), Deletion: deletionMessage(d.DeletedInfo),
-			})
+			items = append(items, item{DeletedInfo: d.DeletedInfo, disk: diskMessage(d.Disk)})
 		}
 	}
 	for _, c := range list.Checkpoints {
 		if c.Labels.Match(r.GetLabels()...) {
-			response.Checkpoints = append(response.Checkpoints, &coppicev1.DeletedCheckpoint{
-				Checkpoint: checkpointMessage(c.Checkpoint), Deletion: deletionMessage(c.DeletedInfo),
-			})
+			items = append(items, item{DeletedInfo: c.DeletedInfo, checkpoint: checkpointMessage(c.Checkpoint)})
+		}
+	}
+	items, next, err := rpc.Page(items, r, func(i item) string {
+		return fmt.Sprintf("%020d %d", i.Deleted.UnixNano(), i.ID)
+	})
+	response := &coppicev1.ListDeletedResponse{NextCursor: next}
+	for _, i := range items {
+		deletion := deletionMessage(i.DeletedInfo)
+		if i.disk != nil {
+			response.Disks = append(response.Disks, &coppicev1.DeletedDisk{Disk: i.disk, Deletion: deletion})
+		} else {
+			response.Checkpoints = append(response.Checkpoints,
+				&coppicev1.DeletedCheckpoint{Checkpoint: i.checkpoint, Deletion: deletion})
 		}
 	}
 	return response, err

@@ -11,6 +11,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/backoff"
+	"github.com/coppicefs/coppice/internal/protocol/rpc"
 )
 
 // maxRefreshes is how many linked disks one request refreshes at a time.
@@ -44,8 +45,12 @@ func (s diskService) ListDisks(
 	ctx context.Context, r *coppicev1.ListDisksRequest,
 ) (*coppicev1.ListDisksResponse, error) {
 	disks, err := caller(ctx).Disks(ctx)
+	if err != nil {
+		return nil, err
+	}
 	disks = slices.DeleteFunc(disks, func(d engine.Disk) bool { return !d.Labels.Match(r.GetLabels()...) })
-	return &coppicev1.ListDisksResponse{Disks: messages(disks, diskMessage)}, err
+	disks, next, err := rpc.Page(disks, r, func(d engine.Disk) string { return d.Name })
+	return &coppicev1.ListDisksResponse{Disks: messages(disks, diskMessage), NextCursor: next}, err
 }
 
 func (s diskService) Update(ctx context.Context, r *coppicev1.UpdateRequest) (*coppicev1.UpdateResponse, error) {
@@ -143,7 +148,18 @@ func (s diskService) ListCheckpoints(
 	ctx context.Context, r *coppicev1.ListCheckpointsRequest,
 ) (*coppicev1.ListCheckpointsResponse, error) {
 	checkpoints, err := caller(ctx).Checkpoints(ctx, r.GetDisk())
-	return &coppicev1.ListCheckpointsResponse{Checkpoints: messages(checkpoints, checkpointMessage)}, err
+	if err != nil {
+		return nil, err
+	}
+	checkpoints, next, err := rpc.Page(checkpoints, r, checkpointKey)
+	return &coppicev1.ListCheckpointsResponse{
+		Checkpoints: messages(checkpoints, checkpointMessage), NextCursor: next,
+	}, err
+}
+
+// checkpointKey sorts by disk, and then oldest first.
+func checkpointKey(c engine.Checkpoint) string {
+	return fmt.Sprintf("%s %020d %s", c.Ref.Disk, c.Created.UnixNano(), c.Ref.Checkpoint)
 }
 
 func (s diskService) CreateBranch(

@@ -7,37 +7,23 @@ import (
 	"encoding/hex"
 	"fmt"
 	"io"
+	"math"
 	"path"
-	"slices"
+	"strconv"
 	"strings"
-	"syscall"
 
 	"connectrpc.com/connect"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/protocol/rpc"
 )
 
 type fileService struct{}
 
-// cleanPath returns a path relative to the disk's root. It ignores leading and repeated slashes, and refuses "..".
-func cleanPath(raw []byte) (string, error) {
-	if slices.Contains(strings.Split(string(raw), "/"), "..") {
-		return "", fmt.Errorf("%w: the path %.200q has '..' in it", engine.ErrInvalid, raw)
-	}
-	return path.Clean("/" + string(raw))[1:], nil
-}
-
-func pathError(name string, err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("%.200q: %w", cmp.Or(name, "/"), err)
-}
-
-// readFrozen freezes the state that refText names, and calls read with the file or directory at a path in it.
-func readFrozen(ctx context.Context, refText string, raw []byte, read func(*engine.Files, engine.Attr) error) error {
+// readFrozen freezes the state that refText names, and calls read with what a path leads to in it.
+func readFrozen(ctx context.Context, refText string, raw []byte, read func(*engine.Files, target) error) error {
 	ref, errRef := engine.ParseRef(refText)
 	name, errName := cleanPath(raw)
 	if err := cmp.Or(errRef, errName); err != nil {
@@ -48,17 +34,17 @@ func readFrozen(ctx context.Context, refText string, raw []byte, read func(*engi
 		_, _ = live.Describe(engine.ObjectRef{Key: name})
 		_, _ = live.List(engine.ListOptions{Prefix: strings.TrimPrefix(name+"/", "/"), Delimiter: "/", Limit: 1})
 	}
-	files, err := caller(ctx).OpenFiles(ctx, ref, engine.OpenOptions{Frozen: true, Holder: "a read through the API"})
+	files, err := openFrozen(ctx, caller(ctx), ref)
 	if err != nil {
 		return err
 	}
 	defer files.Close()
-	attr, err := files.Resolve(name)
-	if err == nil && attr.Type() == syscall.S_IFLNK {
-		target, _ := files.Readlink(attr.Ino) // The target only adds detail to the error.
-		err = fmt.Errorf("%w: it is a symbolic link, to %.200q", engine.ErrInvalid, target)
-	} else if err == nil {
-		err = read(files, attr)
+	found, err := resolve(files, name)
+	if err == nil && found.Ino == 0 {
+		err = engine.ErrNotFound
+	}
+	if err == nil {
+		err = read(files, found)
 	}
 	return pathError(name, err)
 }
@@ -66,17 +52,21 @@ func readFrozen(ctx context.Context, refText string, raw []byte, read func(*engi
 func (fileService) ReadFile(
 	ctx context.Context, r *coppicev1.ReadFileRequest, stream *connect.ServerStream[coppicev1.ReadFileResponse],
 ) error {
-	return readFrozen(ctx, r.GetRef(), r.GetPath(), func(files *engine.Files, attr engine.Attr) error {
-		f, err := files.Open(attr.Ino, false)
+	if r.GetOffset() < 0 || r.GetLength() < 0 {
+		return fmt.Errorf("%w: the offset and the length must not be negative", engine.ErrInvalid)
+	}
+	return readFrozen(ctx, r.GetRef(), r.GetPath(), func(files *engine.Files, file target) error {
+		f, err := files.Open(file.Ino, false)
 		if err != nil {
 			return err
 		}
-		buffer := make([]byte, min(attr.Size, batchBytes))
-		for offset := int64(0); offset < attr.Size && err == nil; offset += batchBytes {
-			part := buffer[:min(attr.Size-offset, batchBytes)]
+		left := max(0, min(file.Size-r.GetOffset(), cmp.Or(r.GetLength(), file.Size)))
+		buffer := make([]byte, min(left, batchBytes))
+		for offset := r.GetOffset(); left > 0 && err == nil; offset, left = offset+batchBytes, left-batchBytes {
+			part := buffer[:min(left, batchBytes)]
 			_, err = f.ReadAt(part, offset)
 			if err == nil {
-				err = stream.Send(&coppicev1.ReadFileResponse{Data: part})
+				err = stream.Send(&coppicev1.ReadFileResponse{Data: part, Size: file.Size})
 			}
 		}
 		return err
@@ -87,16 +77,22 @@ func (fileService) ListFiles(
 	ctx context.Context, r *coppicev1.ListFilesRequest, stream *connect.ServerStream[coppicev1.ListFilesResponse],
 ) error {
 	const perResponse = 512
-	return readFrozen(ctx, r.GetRef(), r.GetPath(), func(files *engine.Files, dir engine.Attr) error {
-		for after := engine.Cookie(0); ; {
-			entries, err := files.ReadDir(dir.Ino, after, perResponse)
+	position, err := rpc.DecodeCursor(r)
+	after, errCookie := strconv.ParseUint(cmp.Or(position, "0"), 10, 64)
+	if err != nil || errCookie != nil {
+		return cmp.Or(err, rpc.ErrBadCursor)
+	}
+	return readFrozen(ctx, r.GetRef(), r.GetPath(), func(files *engine.Files, dir target) error {
+		for left := int(cmp.Or(r.GetLimit(), math.MaxInt32)); left > 0; {
+			wanted := min(left, perResponse)
+			entries, err := files.ReadDir(dir.Ino, engine.Cookie(after), wanted+1)
 			if len(entries) == 0 {
 				return err
 			}
 			response := &coppicev1.ListFilesResponse{}
-			for _, e := range entries {
+			for _, e := range entries[:min(len(entries), wanted)] {
 				attr, err := files.Stat(e.Ino)
-				after = e.Cookie
+				after, left = uint64(e.Cookie), left-1
 				if err != nil {
 					return err
 				}
@@ -104,10 +100,14 @@ func (fileService) ListFiles(
 					Name: []byte(e.Name), Mode: attr.Mode, Size: sizeOf(attr), Modified: timestamppb.New(attr.Modified),
 				})
 			}
+			if left == 0 && len(entries) > wanted {
+				response.NextCursor = rpc.EncodeCursor(strconv.FormatUint(after, 10))
+			}
 			if err := stream.Send(response); err != nil {
 				return err
 			}
 		}
+		return nil
 	})
 }
 
@@ -135,20 +135,39 @@ func (b *writeBody) Read(p []byte) (int, error) {
 	return n, nil
 }
 
-func objectsAt(ctx context.Context, disk string, raw []byte) (*engine.Objects, string, error) {
+// objectsAt returns a disk's objects, and the key that a path leads to. It follows the path's last name only if asked to.
+func objectsAt(ctx context.Context, disk string, raw []byte, followLast bool) (*engine.Objects, string, error) {
 	ref, errRef := engine.ParseRef(disk)
 	name, errName := cleanPath(raw)
 	if err := cmp.Or(errRef, errName); err != nil {
 		return nil, "", err
 	}
-	if name == "" {
-		return nil, "", pathError(name, engine.ErrIsDir)
-	}
-	if first, _, _ := strings.Cut(name, "/"); first == engine.DotDir {
-		return nil, "", pathError(name, engine.ErrReadOnly)
-	}
 	objects, err := caller(ctx).OpenObjects(ctx, ref)
-	return objects, name, err
+	if err != nil {
+		return nil, "", err
+	}
+	key, err := keyOf(ctx, ref, name, followLast)
+	if first, _, _ := strings.Cut(key, "/"); err == nil && first == engine.DotDir {
+		err = engine.ErrReadOnly
+	}
+	if err == nil && key == "" {
+		err = engine.ErrIsDir
+	}
+	return objects, key, pathError(name, err)
+}
+
+func keyOf(ctx context.Context, ref engine.Ref, name string, followLast bool) (string, error) {
+	files, err := openFrozen(ctx, caller(ctx), ref)
+	if err != nil {
+		return "", err
+	}
+	defer files.Close()
+	last := ""
+	if !followLast {
+		name, last = path.Split(name)
+	}
+	found, err := resolve(files, name)
+	return path.Join(found.path, last), err
 }
 
 func (fileService) WriteFile(
@@ -158,7 +177,7 @@ func (fileService) WriteFile(
 		return nil, cmp.Or(stream.Err(), errIncompleteWrite)
 	}
 	first, size := stream.Msg(), int64(-1)
-	objects, name, err := objectsAt(ctx, first.GetDisk(), first.GetPath())
+	objects, name, err := objectsAt(ctx, first.GetDisk(), first.GetPath(), true)
 	if err != nil {
 		return nil, err
 	}
@@ -188,7 +207,7 @@ func (fileService) WriteFile(
 func (fileService) RemoveFile(
 	ctx context.Context, r *coppicev1.RemoveFileRequest,
 ) (*coppicev1.RemoveFileResponse, error) {
-	objects, name, err := objectsAt(ctx, r.GetDisk(), r.GetPath())
+	objects, name, err := objectsAt(ctx, r.GetDisk(), r.GetPath(), false)
 	if err != nil {
 		return nil, err
 	}

@@ -3,13 +3,27 @@ package control
 import (
 	"context"
 	"errors"
+	"fmt"
+	"strings"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
 )
 
 func (s diskService) Merge(ctx context.Context, r *coppicev1.MergeRequest) (*coppicev1.MergeResponse, error) {
-	opts := engine.MergeOptions{Prefer: engine.Side(r.GetPrefer()), DryRun: r.GetDryRun()}
+	opts := engine.MergeOptions{
+		At: map[string]engine.Side{}, Markers: r.GetMarkers(), Prefer: engine.Side(r.GetPrefer()),
+		WholeFiles: r.GetWholeFiles(), DryRun: r.GetDryRun(),
+	}
+	for _, path := range r.GetOursAt() {
+		opts.At[string(path)] = engine.Ours
+	}
+	for _, path := range r.GetTheirsAt() {
+		if opts.At[string(path)] == engine.Ours {
+			return nil, fmt.Errorf("%w: the path %.200q is given to both sides", engine.ErrInvalid, path)
+		}
+		opts.At[string(path)] = engine.Theirs
+	}
 	source, err := engine.ParseRef(r.GetSource())
 	if err == nil && r.GetBase() != "" {
 		opts.Base, err = engine.ParseRef(r.GetBase())
@@ -30,9 +44,14 @@ func (s diskService) Merge(ctx context.Context, r *coppicev1.MergeRequest) (*cop
 	return mergeResponse(done, r.GetFolderTable()), nil
 }
 
+const maxNotes = 1000
+
 func mergeResponse(done engine.Merge, folderTable bool) *coppicev1.MergeResponse {
 	response := &coppicev1.MergeResponse{
 		Merged: done.Merged, Base: done.Base.String(), Saved: done.Saved.String(), FastForward: done.FastForward,
+	}
+	for _, note := range done.Notes[:min(len(done.Notes), maxNotes)] {
+		response.Notes = append(response.Notes, strings.ToValidUTF8(note.Path.String()+": "+note.Text, "?"))
 	}
 	paths := pathEncoder{response: response, room: wholePathBytes}
 	if folderTable {
@@ -42,7 +61,12 @@ func mergeResponse(done engine.Merge, folderTable bool) *coppicev1.MergeResponse
 		if !paths.beginItem() {
 			return response
 		}
-		conflict := &coppicev1.MergeConflict{Ours: string(c.Ours), Theirs: string(c.Theirs)}
+		conflict := &coppicev1.MergeConflict{
+			Ours: string(c.Ours), Theirs: string(c.Theirs), Why: c.Why, Resolution: string(c.Winner),
+		}
+		if c.Marked {
+			conflict.Resolution = "markers"
+		}
 		conflict.Folder, conflict.Path = paths.encode(c.Path)
 		response.Conflicts = append(response.Conflicts, conflict)
 	}
@@ -51,6 +75,7 @@ func mergeResponse(done engine.Merge, folderTable bool) *coppicev1.MergeResponse
 			return response
 		}
 		change := changeMessage(engine.PathChange{Kind: c.Kind, Differs: c.Aspects.Names(), Old: c.Old, New: c.New})
+		change.Combined = c.Combined
 		change.Folder, change.Path = paths.encode(c.Path)
 		if c.From != nil {
 			change.FromFolder, change.From = paths.encode(c.From)

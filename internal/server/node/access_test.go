@@ -340,6 +340,10 @@ var routes = func() map[string]route {
 		{same, "DiskService/Rollback", `{"ref": "secret@hidden", "force": true}`},
 		{same, "DiskService/Update", `{"ref": "secret", "labels": {"k": "v"}}`},
 		{reads, "DiskService/Diff", `{"from": "secret@hidden", "to": "secret"}`},
+		{reads, "DiskService/Watch", `{"disk": "secret"}`}, // A block disk ends the watch at once.
+		{reads, "DiskService/GetHome", `{"ref": "secret"}`},
+		{reads, "DiskService/MeasureSpace", `{"disk": "secret"}`},
+		{reads, "FileService/SearchFiles", `{"ref": "secret", "glob": "none"}`},
 		{same, "DiskService/Merge", `{"source": "secret@hidden", "disk": "other", "base": "other"}`},
 		{same, "DiskService/BeginTry", `{"disk": "secret-files"}`}, // The disk's Object Lock ends the try at once.
 		{same, "DiskService/EndTry", `{"disk": "secret", "id": 1}`},

@@ -165,7 +165,7 @@ func freeMemory() {
 
 // statusFile returns the status that a mount shows in .coppice, which is the JSON that 'coppice status DISK' prints.
 func (c Config) statusFile(ctx context.Context, a *engine.Access, disk string) ([]byte, error) {
-	status, err := control.DiskStatus(ctx, a, disk, c.nbdSocket())
+	status, err := control.DiskStatus(ctx, a, &coppicev1.GetDiskRequest{Name: disk, Installs: true}, c.nbdSocket())
 	if err != nil {
 		return nil, err
 	}

@@ -7,6 +7,7 @@ import (
 	"connectrpc.com/connect"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/protocol/rpc"
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
 )
 
@@ -34,7 +35,7 @@ func (h service) GetSandbox(
 }
 
 func (h service) ListSandboxes(
-	ctx context.Context, _ *coppicev1.ListSandboxesRequest,
+	ctx context.Context, r *coppicev1.ListSandboxesRequest,
 ) (*coppicev1.ListSandboxesResponse, error) {
 	c, response := callerOf(ctx), &coppicev1.ListSandboxesResponse{}
 	names, err := h.records.names(ctx, c.status.GetTenant())
@@ -51,6 +52,9 @@ func (h service) ListSandboxes(
 		})
 	}
 	slices.Sort(names)
+	if names, response.NextCursor, err = rpc.Page(names, r, func(name string) string { return name }); err != nil {
+		return nil, err
+	}
 	for _, name := range names {
 		if b, err := h.findReadable(ctx, name); err == nil {
 			response.Sandboxes = append(response.Sandboxes, b.rec.GetSandbox())

@@ -8,6 +8,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/protocol/wire"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 func invalid(format string, args ...any) error {
@@ -125,6 +126,8 @@ func (c *connection) callSession(lease *engine.Lease, r request, reply *wire.Rep
 		err = withAttr(reply)(lease.Lookup(at.Inode(), at.Text()))
 	case wire.Op_OP_READ_DIR:
 		err = readDir(lease, r, reply)
+	case wire.Op_OP_PATHS:
+		err = paths(lease, r.GetInos(), reply)
 	case wire.Op_OP_READLINK:
 		var target string
 		target, err = lease.Readlink(at.Inode())
@@ -149,6 +152,21 @@ func readDir(lease *engine.Lease, r request, reply *wire.Reply) error {
 	}
 	reply.SetDirPage(page)
 	return nil
+}
+
+func paths(lease *engine.Lease, numbers []uint64, reply *wire.Reply) error {
+	if len(numbers) > vfs.MaxPathInodes {
+		return invalid("cannot find the paths of %d inodes in one request", len(numbers))
+	}
+	var inos []vfs.Ino
+	for _, number := range numbers {
+		inos = append(inos, vfs.Ino(number))
+	}
+	found, err := lease.Paths(inos)
+	for _, p := range found {
+		reply.Paths = append(reply.Paths, &wire.Path{Ino: uint64(p.Ino), Dir: uint64(p.Dir), Path: []byte(p.Path)})
+	}
+	return err
 }
 
 func (c *connection) callFile(lease *engine.Lease, r request, reply *wire.Reply) error {

@@ -1,0 +1,30 @@
+package control
+
+import (
+	"context"
+
+	"connectrpc.com/connect"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+)
+
+func (diskService) Watch(
+	ctx context.Context, r *coppicev1.WatchRequest, stream *connect.ServerStream[coppicev1.WatchResponse],
+) (err error) {
+	opts := engine.WatchOptions{Cursor: r.GetCursor()}
+	if r.GetSince() != "" {
+		if opts.Since, err = engine.ParseRef(r.GetSince()); err != nil {
+			return err
+		}
+	}
+	return caller(ctx).Watch(ctx, r.GetDisk(), opts, func(events []engine.Event, cursor string) error {
+		return stream.Send(&coppicev1.WatchResponse{Events: messages(events, eventMessage), Cursor: cursor})
+	})
+}
+
+func eventMessage(e engine.Event) *coppicev1.Event {
+	return &coppicev1.Event{
+		Path: []byte(e.Path), Change: string(e.Kind), From: []byte(e.From), Type: typeName(e.Mode), Cursor: e.Cursor,
+	}
+}
