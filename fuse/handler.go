@@ -44,6 +44,7 @@ type handler struct {
 	cacheTime            time.Duration
 	files                fileTable
 	reports              reportTable
+	echo                 *echo
 	log                  *slog.Logger
 	logged               rate.Sometimes
 	// expireAttrs has the kernel drop an inode's attributes, after a request that changes more than it expects.
@@ -53,9 +54,9 @@ type handler struct {
 	unmounted context.CancelFunc
 }
 
-func newHandler(fs vfs.FileSystem, log *slog.Logger) *handler {
+func newHandler(fs vfs.FileSystem, e *echo, log *slog.Logger) *handler {
 	h := &handler{
-		RawFileSystem: gofuse.NewDefaultRawFileSystem(), fs: &xattrCache{FileSystem: fs}, log: log,
+		RawFileSystem: gofuse.NewDefaultRawFileSystem(), fs: &xattrCache{FileSystem: fs}, echo: e, log: log,
 		logged:    rate.Sometimes{Interval: time.Second},
 		cacheTime: cmp.Or(fs.CacheTime(), longestCacheTime),
 	}
@@ -111,6 +112,7 @@ func (h *handler) Forget(id, lookups uint64) {
 	if isReport(id) {
 		h.reports.forget(id, lookups)
 	} else {
+		h.echo.dirs.forget(vfs.Ino(id))
 		h.fs.Forget(vfs.Ino(id))
 	}
 }

@@ -38,7 +38,7 @@ func (s *fakeSession) Xattr(vfs.Ino, string) ([]byte, error) {
 }
 
 func TestSyncfsSyncsTheSession(t *testing.T) {
-	h := newHandler(&fakeSession{syncFailure: vfs.ErrNoSpace}, slog.New(slog.DiscardHandler))
+	h := newHandler(&fakeSession{syncFailure: vfs.ErrNoSpace}, &echo{}, slog.New(slog.DiscardHandler))
 	l := &loop{protocol: gofuse.NewProtocolServer(h, &gofuse.MountOptions{})}
 	syncfs := struct {
 		gofuse.InHeader

@@ -19,8 +19,9 @@ import (
 // State is what another process needs to go on serving a mount, besides its device and its session. That process may
 // be of a later release, so add fields, and change none.
 type State struct {
-	Entry mountinfo.Info
-	Lean  bool
+	Entry     mountinfo.Info
+	Lean      bool
+	Temporary bool
 	// Init is the kernel's first request, and Features are the flags that were agreed in the reply.
 	Init     []byte
 	Features uint64
@@ -54,6 +55,7 @@ type ReportState struct {
 // Suspend stops taking requests, and returns once the session has none in progress. If it fails, the mount goes on.
 // Otherwise the caller must call Resume or Release.
 func (m *Mount) Suspend(ctx context.Context) error {
+	m.echo.pause() // The next process would take its requests for real ones.
 	m.loop.gate.close()
 	if err := m.loop.drain(ctx); err != nil {
 		m.Resume()
@@ -63,13 +65,19 @@ func (m *Mount) Suspend(ctx context.Context) error {
 }
 
 // Resume has a mount take requests, after Suspend or Inherit.
-func (m *Mount) Resume() { m.loop.gate.open() }
+func (m *Mount) Resume() {
+	m.loop.gate.open()
+	m.echo.resume()
+}
 
 // Export describes a suspended mount, and returns a copy of its device, which the caller must close. Number returns
 // the session's name for one of its open files.
 func (m *Mount) Export(number func(vfs.File) uint64) (State, *os.File, error) {
 	l := m.loop
-	state := State{Entry: *m.entry, Lean: m.lean, Init: l.init, Features: l.features, LockWaits: l.waits.requests()}
+	state := State{
+		Entry: *m.entry, Lean: m.lean, Temporary: m.temporary, Init: l.init, Features: l.features,
+		LockWaits: l.waits.requests(),
+	}
 	l.handler.files.export(&state, number)
 	l.handler.reports.export(&state)
 	device, err := descriptor.Copy(l.device.file)
@@ -88,12 +96,12 @@ func (m *Mount) Release() {
 func Inherit(
 	state State, device *os.File, open vfs.Opener, file func(number uint64) vfs.File, log *slog.Logger,
 ) (*Mount, error) {
-	opts := Options{Lean: state.Lean, Log: cmp.Or(log, slog.New(slog.DiscardHandler))}
+	opts := Options{Lean: state.Lean, Temporary: state.Temporary, Log: cmp.Or(log, slog.New(slog.DiscardHandler))}
 	m, err := newMount(open, opts)
 	if err != nil {
 		return nil, err
 	}
-	h := newHandler(m.fs, opts.Log)
+	h := newHandler(m.fs, m.echo, opts.Log)
 	h.reports.inherit(state)
 	if err := h.files.inherit(state, file); err != nil {
 		return nil, err

@@ -55,7 +55,7 @@ func TestTheLockOfAClosedFileIsFreeWhileItsReleaseIsInProgress(t *testing.T) {
 		},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			h, f := newHandler(&fakeSession{}, slog.New(slog.DiscardHandler)), &slowlyClosedFile{}
+			h, f := newHandler(&fakeSession{}, &echo{}, slog.New(slog.DiscardHandler)), &slowlyClosedFile{}
 			holder, other := h.files.add(f, 2, 0), h.files.add(f, 2, 0)
 			h.files.markClosing(h.files.get(holder))
 			require.False(t, isFree(h, &gofuse.LkIn{Fh: other}), name)

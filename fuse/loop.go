@@ -54,7 +54,7 @@ func newLoop(dev *device, h *handler, opts Options, refused uint64) *loop {
 	l.readers.read = l.read
 	l.readers.budget = maxWriteBuffers * l.maxRequest
 	l.replies = semaphore.NewWeighted(maxReadBuffers * int64(l.maxRequest))
-	l.protocol = gofuse.NewProtocolServer(h, &gofuse.MountOptions{
+	l.protocol = gofuse.NewProtocolServer(echoHandler{h}, &gofuse.MountOptions{
 		MaxWrite: l.maxRequest, MaxBackground: maxBackground, DisabledCapabilities: refused,
 		EnableLocks: true, EnableSymlinkCaching: true, ExplicitDataCacheControl: true,
 		ExtraCapabilities: capabilities,

@@ -35,6 +35,8 @@ type Options struct {
 	Privileged bool
 	// OverFiles allows a mount point that is not empty.
 	OverFiles bool
+	// Temporary removes the mount point together with the mount.
+	Temporary bool
 	// Lean uses smaller requests, which take an eighth of the memory. It suits a process that has many mounts.
 	Lean bool
 	Log  *slog.Logger
@@ -42,11 +44,13 @@ type Options struct {
 
 // Mount is a mounted file system.
 type Mount struct {
-	entry  *mountinfo.Info // its line in the mount table, as it was when mounted
-	fs     vfs.FileSystem
-	lean   bool
-	loop   *loop
-	device atomic.Pointer[device] // nil until the kernel has agreed on the protocol
+	entry     *mountinfo.Info // its line in the mount table, as it was when mounted
+	fs        vfs.FileSystem
+	lean      bool
+	temporary bool
+	echo      *echo
+	loop      *loop
+	device    atomic.Pointer[device] // nil until the kernel has agreed on the protocol
 
 	handedOver atomic.Bool
 	released   chan struct{} // closed when the kernel lets go
@@ -76,8 +80,8 @@ func New(dir string, open vfs.Opener, opts Options) (*Mount, error) {
 }
 
 func newMount(open vfs.Opener, opts Options) (m *Mount, err error) {
-	m = &Mount{lean: opts.Lean, released: make(chan struct{}), done: make(chan struct{})}
-	m.finish = sync.OnceValue(m.endSession)
+	m = &Mount{lean: opts.Lean, temporary: opts.Temporary, released: make(chan struct{}), done: make(chan struct{})}
+	m.finish, m.echo = sync.OnceValue(m.endSession), &echo{mount: m, log: opts.Log, paused: true}
 	m.fs, err = open((*kernelCache)(m))
 	return m, err
 }
@@ -88,7 +92,7 @@ func (m *Mount) start(dir string, opts Options) error {
 	if err != nil {
 		return err
 	}
-	l := newLoop(dev, newHandler(m.fs, opts.Log), opts, 0)
+	l := newLoop(dev, newHandler(m.fs, m.echo, opts.Log), opts, 0)
 	if err := l.handshake(); err != nil {
 		dev.close()
 		return errors.Join(err, mountpoint.Unmount(dir, true))
@@ -97,6 +101,7 @@ func (m *Mount) start(dir string, opts Options) error {
 	if err := m.awaitUsable(dir); err != nil {
 		return errors.Join(err, mountpoint.Unmount(dir, true))
 	}
+	m.echo.resume()
 	return nil
 }
 
@@ -193,16 +198,22 @@ func (m *Mount) Unmount(force bool) error {
 		// Unmounting by name would remove the other mount.
 		return m.finish()
 	}
+	m.echo.pause() // It would keep the mount busy.
+	defer m.echo.resume()
 	err = mountpoint.Unmount(own.Mountpoint, false)
-	if errors.Is(err, vfs.ErrBusy) && force {
+	isCutOff := errors.Is(err, vfs.ErrBusy) && force
+	if isCutOff {
 		mountpoint.WriteBack(own.Mountpoint)
-		if err := mountpoint.Unmount(own.Mountpoint, true); err != nil {
-			return err
-		}
-		return m.finish()
+		err = mountpoint.Unmount(own.Mountpoint, true)
 	}
 	if err != nil {
 		return err
+	}
+	if m.temporary {
+		_ = os.Remove(own.Mountpoint) // This also ends the copies of the mount in other mount namespaces.
+	}
+	if isCutOff {
+		return m.finish()
 	}
 	select {
 	case <-m.released:
@@ -228,5 +239,6 @@ func (m *Mount) Disconnect() error {
 // endSession runs once, when this process stops serving the mount.
 func (m *Mount) endSession() error {
 	defer close(m.done)
+	m.echo.end()
 	return m.fs.Close()
 }

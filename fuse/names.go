@@ -24,6 +24,7 @@ func (h *handler) Lookup(_ <-chan struct{}, in *gofuse.InHeader, name string, ou
 	if err == nil && attr.Ino == vfs.StatusIno {
 		return h.status(h.lookUpReport(attr, out))
 	}
+	h.echo.dirs.note(node(in), name, attr)
 	h.fillEntry(out, attr)
 	return h.status(err)
 }
@@ -57,6 +58,7 @@ func specOf(in *gofuse.InHeader, mode, umask uint32) vfs.Spec {
 
 func (h *handler) make(in *gofuse.InHeader, name string, spec vfs.Spec, out *gofuse.EntryOut) gofuse.Status {
 	attr, err := h.fs.Make(node(in), name, spec)
+	h.echo.dirs.note(node(in), name, attr)
 	h.fillEntry(out, attr)
 	return h.status(err)
 }
@@ -148,6 +150,7 @@ func (h *handler) ReadDirPlus(_ <-chan struct{}, in *gofuse.ReadIn, out *gofuse.
 		}
 		*entry = gofuse.EntryOut{} // Given no node, the kernel looks the name up when it needs to.
 		if attr := page.Attrs[i]; attr.Ino != 0 {
+			h.echo.dirs.note(node(&in.InHeader), e.Name, attr)
 			h.fillEntry(entry, attr)
 		}
 	}

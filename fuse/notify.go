@@ -27,6 +27,9 @@ func (k *kernelCache) InvalidateName(dir vfs.Ino, name string) {
 	}
 }
 
+// Changed is part of vfs.Listener.
+func (k *kernelCache) Changed(notices []vfs.Notice) { k.echo.add(notices) }
+
 // expireAttrs has the kernel drop an inode's attributes, and keep its pages. That waits for no request, so a handler
 // may call it.
 func (d *device) expireAttrs(ino vfs.Ino) {

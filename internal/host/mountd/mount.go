@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"net"
 	"os"
@@ -63,7 +62,9 @@ func Serve(ctx context.Context, c *client.Client, spec Spec, log *slog.Logger) (
 		m.cache = cache
 		m.session, err = remote.Open(ctx, m.dial, opts, cache)
 		return m.fileSystem(), err
-	}, fuse.Options{Source: spec.Ref, Privileged: spec.Privileged, OverFiles: spec.OverFiles, Log: m.log})
+	}, fuse.Options{
+		Source: spec.Ref, Privileged: spec.Privileged, OverFiles: spec.OverFiles, Temporary: spec.View != nil, Log: m.log,
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -117,14 +118,14 @@ func (m *Mount) sessionOptions() (opts remote.Options, err error) {
 	host, _ := os.Hostname() // The name only helps people to find the mount.
 	opts = remote.Options{
 		Lease: r.Lease, ReadOnly: r.ReadOnly, Exclusive: r.Exclusive, Force: r.Force, Patience: r.Patience, Log: m.log,
-		Holder: fmt.Sprintf("the mount at %s:%s", host, r.Dir), Machine: machine.Mount(r.Dir),
+		Holder: machine.Holder(host, r.Dir, ""), Machine: machine.Mount(r.Dir),
 		Server: m.client.Server(), CacheDir: r.CacheDir, CacheSize: r.CacheSize,
 	}
 	if r.DataDir != "" {
-		opts.Holder, opts.Machine = "the mount at "+r.Dir, machine.Server(r.Node)
+		opts.Holder, opts.Machine = machine.Holder("", r.Dir, r.Node), machine.Server(r.Node)
 	}
-	if r.Node != "" {
-		opts.Holder += " on node " + r.Node
+	if r.View != nil {
+		opts.Holder, opts.Machine = machine.Holder(host, r.View.At, ""), cmp.Or(r.View.Machine, opts.Machine)
 	}
 	opts.Ref, err = vfs.ParseRef(r.Ref)
 	return opts, err
@@ -185,6 +186,9 @@ func (m *Mount) start() {
 	answered := m.serveControl()
 	if m.record.DataDir != "" {
 		go m.closeOnceAbandoned()
+	}
+	if m.record.View != nil {
+		go m.unmountOnceOrphaned()
 	}
 	go func() {
 		defer close(m.done)

@@ -37,6 +37,8 @@ type Spec struct {
 	TryKeys string
 	// DataDir is set for a server's own mount, and Node too if that server is a node of a cluster.
 	DataDir, Node string
+	// View is set for a mount that only one command is to see.
+	View *View
 }
 
 // Record describes a mount. It holds no secret.

@@ -67,17 +67,27 @@ func (c *cache) follow(conn *connection) {
 	for {
 		select {
 		case notices := <-conn.notices:
-			for _, n := range notices {
-				if n.GetIno() == 0 {
-					c.dropAll()()
-				} else {
-					c.drop(vfs.Notice{Ino: n.Inode(), Name: n.Text()})
-				}
-			}
+			c.dropNoticed(notices)
 			conn.send(&wire.Request{Op: wire.Op_OP_DROPPED}, nil)
 		case <-conn.ended.Done():
 			return
 		}
+	}
+}
+
+func (c *cache) dropNoticed(notices []*wire.Place) {
+	var changes []vfs.Notice
+	for _, n := range notices {
+		if n.GetIno() == 0 {
+			c.dropAll()()
+			continue
+		}
+		change := vfs.Notice{Ino: n.Inode(), Name: n.Text()}
+		c.drop(change)
+		changes = append(changes, change)
+	}
+	if listener, listens := c.kernel.(vfs.Listener); listens && len(changes) > 0 {
+		listener.Changed(changes)
 	}
 }
 

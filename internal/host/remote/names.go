@@ -92,6 +92,18 @@ func (s *session) Readlink(ino vfs.Ino) (string, error) {
 	return string(c.data), err
 }
 
+func (s *session) Paths(inos []vfs.Ino) (paths []vfs.Path, err error) {
+	c := &call{request: &wire.Request{Op: wire.Op_OP_PATHS}}
+	for _, ino := range inos {
+		c.request.Inos = append(c.request.Inos, uint64(ino))
+	}
+	err = s.do(c)
+	for _, p := range c.reply.GetPaths() {
+		paths = append(paths, vfs.Path{Ino: vfs.Ino(p.GetIno()), Dir: vfs.Ino(p.GetDir()), Path: string(p.GetPath())})
+	}
+	return paths, err
+}
+
 func (s *session) Lookup(dir vfs.Ino, name string) (vfs.Attr, error) {
 	return attrOf(s.read(wire.Op_OP_LOOKUP, target(dir, name)))
 }

@@ -3,7 +3,10 @@ package supervise
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
+	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -26,6 +29,19 @@ func inherited() []int {
 		return nil // The process has no children, as is usual.
 	}
 	pids, _ := family{root: os.Getpid()}.members() // Kill reports the error.
+	return pids
+}
+
+// children returns this process's children, or nothing on a kernel that does not list them.
+func children() (pids []int) {
+	lists, _ := filepath.Glob("/proc/self/task/*/children") // The pattern is valid.
+	for _, list := range lists {
+		text, _ := os.ReadFile(list) // The thread may have exited, and another then has its children.
+		for field := range strings.FieldsSeq(string(text)) {
+			pid, _ := strconv.Atoi(field) // The kernel writes only numbers.
+			pids = append(pids, pid)
+		}
+	}
 	return pids
 }
 

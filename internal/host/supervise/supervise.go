@@ -1,4 +1,4 @@
-// Package supervise runs the commands of a try, and sees to it that nothing they started writes after a rollback.
+// Package supervise runs the commands of a try or a run, and sees to it that nothing they started outlives it.
 //
 // A command keeps this process's terminal and process group, so job control works as if it had been run directly.
 // What it starts is found by descent, which this process keeps whole by adopting orphans. If this process is killed, a
@@ -14,6 +14,7 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"slices"
 	"strconv"
 	"syscall"
 	"time"
@@ -85,16 +86,9 @@ type Exit struct {
 // command's processes to stop, and waits up to exitGrace for the command. For any other cause it returns at once. The
 // caller must use Kill to end what is still running.
 func (s *Supervisor) Run(ctx context.Context, cmd *exec.Cmd, graceful func(cause error) bool) (exit Exit, err error) {
-	for _, sig := range []os.Signal{unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT} {
-		if !signal.Ignored(sig) {
-			signal.Notify(s.signals, sig)
-		}
-	}
-	cmd.Env = append(cmd.Environ(), s.mark)
-	if err := cmd.Start(); err != nil {
+	if err := s.Begin(cmd); err != nil {
 		return exit, err
 	}
-	_, _ = fmt.Fprintln(s.toGuard, cmd.Process.Pid) // The command runs even if the guard has gone.
 	exited := make(chan syscall.WaitStatus, 1)
 	go reap(cmd.Process.Pid, exited)
 
@@ -125,6 +119,53 @@ func (s *Supervisor) Run(ctx context.Context, cmd *exec.Cmd, graceful func(cause
 	case <-time.After(grace):
 	}
 	return exit, nil
+}
+
+// Begin starts a command. From then on the signals that would end this process are kept for Run or Await.
+func (s *Supervisor) Begin(cmd *exec.Cmd) error {
+	for _, sig := range []os.Signal{unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT} {
+		if !signal.Ignored(sig) {
+			signal.Notify(s.signals, sig)
+		}
+	}
+	cmd.Env = append(cmd.Environ(), s.mark)
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+	_, _ = fmt.Fprintln(s.toGuard, cmd.Process.Pid) // The command runs even if the guard has gone.
+	return nil
+}
+
+// SpareOthers takes note of the children that this process has started, besides a command, so that Kill leaves them be.
+func (s *Supervisor) SpareOthers(cmd *exec.Cmd) {
+	s.inherited = append(s.inherited, slices.DeleteFunc(children(), func(pid int) bool { return pid == cmd.Process.Pid })...)
+}
+
+// Await waits for a command that Begin has started, and passes signals on to it. Unlike Run, it leaves it to the command
+// whether those end it, as an interactive program needs.
+func (s *Supervisor) Await(cmd *exec.Cmd) syscall.WaitStatus {
+	exited := make(chan syscall.WaitStatus, 1)
+	go reap(cmd.Process.Pid, exited)
+	for {
+		select {
+		case status := <-exited:
+			return status
+		case sig := <-s.signals:
+			if !fromTerminal(sig.(syscall.Signal)) {
+				_ = cmd.Process.Signal(sig) // It may have exited.
+			}
+		}
+	}
+}
+
+// KillSurvivors is Kill for commands that have ended. It is quick if they have left nothing running.
+func (s *Supervisor) KillSurvivors() error {
+	spared := s.family().spared
+	left := children()
+	if len(left) > 0 && !slices.ContainsFunc(left, func(pid int) bool { return !slices.Contains(spared, pid) }) {
+		return nil
+	}
+	return s.Kill()
 }
 
 // reap waits until the command has ended, and meanwhile reaps the orphans that this process has adopted.

@@ -1,0 +1,193 @@
+package fuse
+
+import (
+	"cmp"
+	"errors"
+	"maps"
+	"path"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/coppicefs/coppice/internal/host/inotify"
+	"github.com/coppicefs/coppice/vfs"
+)
+
+// This file works out which calls stand for some changes.
+
+// event is one call of the child's.
+type event struct {
+	inotify.Call
+	// name is the one that a creation or a removal is about, and answered is set once the child has made or removed it.
+	name     vfs.Notice
+	answered atomic.Bool
+	// gone is set to remove a watched file that has no name any more, so that the file's own watchers hear of it.
+	gone       vfs.Ino
+	generation uint32
+}
+
+func (ev *event) isRemoval() bool {
+	return ev.Action == inotify.Remove || ev.Action == inotify.RemoveDir
+}
+
+// eventsFor returns removals first, then creations, and then writes.
+func (e *echo) eventsFor(notices map[vfs.Notice]struct{}, watched inotify.Watched) ([]*event, error) {
+	isWatched := func(ino vfs.Ino) bool {
+		_, found := watched[uint64(ino)]
+		return found
+	}
+	inodes, names := map[vfs.Ino]bool{}, []vfs.Notice(nil)
+	for n := range notices {
+		inodes[n.Ino] = true
+		if n.Name != "" && isWatched(n.Ino) {
+			names = append(names, n)
+		}
+	}
+	paths, err := e.pathsOf(slices.Sorted(maps.Keys(inodes)))
+	if err != nil {
+		return nil, err
+	}
+	var events []*event
+	for _, n := range names {
+		for _, dir := range paths[n.Ino] {
+			ev, err := e.nameEvent(n, path.Join(dir.Path, n.Name))
+			if err != nil {
+				return nil, err
+			}
+			events = append(events, ev)
+		}
+	}
+	for ino := range inodes {
+		heard := slices.DeleteFunc(slices.Clone(paths[ino]), func(p vfs.Path) bool {
+			return !isWatched(ino) && !isWatched(p.Dir)
+		})
+		if len(heard) > 0 {
+			events = append(events, e.writeEvents(ino, heard)...)
+		} else if isWatched(ino) && !e.dirs.has(ino) && !vfs.IsVirtual(ino) {
+			events = append(events, goneEvent(ino, watched[uint64(ino)]))
+		}
+	}
+	slices.SortFunc(events, func(a, b *event) int {
+		return cmp.Or(cmp.Compare(a.phase(), b.phase()), cmp.Compare(a.Path, b.Path))
+	})
+	return events, nil
+}
+
+func (ev *event) phase() int {
+	switch {
+	case ev.isRemoval():
+		return 0
+	case ev.Action == inotify.Create || ev.Action == inotify.CreateDir:
+		return 1
+	}
+	return 2
+}
+
+func (e *echo) pathsOf(inodes []vfs.Ino) (map[vfs.Ino][]vfs.Path, error) {
+	paths := map[vfs.Ino][]vfs.Path{}
+	for some := range slices.Chunk(inodes, vfs.MaxPathInodes) {
+		found, err := e.mount.fs.Paths(some)
+		if err != nil {
+			return nil, err
+		}
+		for _, p := range found {
+			paths[p.Ino] = append(paths[p.Ino], p)
+		}
+	}
+	return paths, nil
+}
+
+func (e *echo) nameEvent(n vfs.Notice, at string) (*event, error) {
+	ev := &event{Call: inotify.Call{Path: at}, name: n}
+	attr, err := e.mount.fs.Lookup(n.Ino, n.Name)
+	switch missing := errors.Is(err, vfs.ErrNotFound) || errors.Is(err, vfs.ErrStale); {
+	case missing && e.dirs.wasDir(n):
+		ev.Action = inotify.RemoveDir
+	case missing:
+		ev.Action = inotify.Remove
+	case err != nil:
+		return nil, err
+	case attr.IsDir():
+		ev.Action = inotify.CreateDir
+	default:
+		ev.Action = inotify.Create
+	}
+	return ev, nil
+}
+
+// writeEvents does not open a program for writing, which would keep it from being run at that moment.
+func (e *echo) writeEvents(ino vfs.Ino, paths []vfs.Path) (events []*event) {
+	attr, err := e.mount.fs.Stat(ino)
+	if err != nil || attr.IsDir() {
+		return nil
+	}
+	action := inotify.Touch
+	if attr.Type() == syscall.S_IFREG && attr.Mode&0o111 == 0 {
+		action = inotify.Write
+	}
+	for _, p := range paths {
+		events = append(events, &event{Call: inotify.Call{Action: action, Path: p.Path}})
+	}
+	return events
+}
+
+// graveyard names a directory in the root that only the child sees. Nobody watches it.
+const graveyard = ".coppice-removed"
+
+func goneEvent(ino vfs.Ino, generation uint32) *event {
+	return &event{
+		Call: inotify.Call{Action: inotify.Remove, Path: graveyard + "/file"}, name: vfs.Notice{Ino: vfs.Root, Name: graveyard},
+		gone: ino, generation: generation,
+	}
+}
+
+// dirNames remembers the directories that the kernel knows, since the event for a removal must say whether it was of
+// one. The zero value is empty.
+type dirNames struct {
+	mu     sync.Mutex
+	byIno  map[vfs.Ino]vfs.Notice
+	byName map[vfs.Notice]vfs.Ino
+}
+
+// note follows each answer that gives the kernel a name.
+func (d *dirNames) note(parent vfs.Ino, name string, attr vfs.Attr) {
+	if !attr.IsDir() {
+		return
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.byIno == nil {
+		d.byIno, d.byName = map[vfs.Ino]vfs.Notice{}, map[vfs.Notice]vfs.Ino{}
+	}
+	d.remove(attr.Ino)
+	at := vfs.Notice{Ino: parent, Name: name}
+	d.byIno[attr.Ino], d.byName[at] = at, attr.Ino
+}
+
+func (d *dirNames) forget(ino vfs.Ino) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.remove(ino)
+}
+
+// remove needs mu.
+func (d *dirNames) remove(ino vfs.Ino) {
+	if at := d.byIno[ino]; d.byName[at] == ino {
+		delete(d.byName, at)
+	}
+	delete(d.byIno, ino)
+}
+
+func (d *dirNames) has(ino vfs.Ino) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	_, found := d.byIno[ino]
+	return found || ino == vfs.Root
+}
+
+func (d *dirNames) wasDir(at vfs.Notice) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.byName[at] != 0
+}
