@@ -33,7 +33,7 @@ func (a *app) takes(cmd *cobra.Command, kinds ...arg) *cobra.Command {
 	names := strings.Fields(cmd.Use)[1:]
 	whole := func() string { return cmd.Parent().CommandPath() + " " + cmd.Use }
 	kindAt := func(i int) (arg, bool) {
-		if last := len(kinds) - 1; last >= 0 && (i <= last || strings.HasSuffix(names[last], "...")) {
+		if last := len(kinds) - 1; last >= 0 && (i <= last || strings.Contains(names[last], "...")) {
 			return kinds[min(i, last)], true
 		}
 		return arg{}, false
@@ -59,6 +59,25 @@ func (a *app) takes(cmd *cobra.Command, kinds ...arg) *cobra.Command {
 		return nil, cobra.ShellCompDirectiveNoFileComp
 	}
 	return cmd
+}
+
+// refThenCommand checks the arguments of a command that takes one of its own, then "--", and then a program to run.
+func refThenCommand(kind arg) cobra.PositionalArgs {
+	return func(cmd *cobra.Command, args []string) error {
+		if len(args) < 2 || cmd.ArgsLenAtDash() != 1 {
+			return fmt.Errorf("the command is 'coppice %s', with '--' between the disk and what to run", cmd.Use)
+		}
+		return kind.check(args[0])
+	}
+}
+
+func (a *app) completeThenCommand(kind arg) cobra.CompletionFunc {
+	return func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+		if len(args) == 0 && a.configure(cmd) == nil {
+			return kind.complete(a, cmd, typed)
+		}
+		return nil, cobra.ShellCompDirectiveDefault
+	}
 }
 
 func checkDisk(name string) error {

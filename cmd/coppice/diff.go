@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -13,30 +14,62 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/host/mountpoint"
 	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
 func (a *app) diff() *cobra.Command {
 	request := &coppicev1.DiffRequest{}
 	cmd := &cobra.Command{
-		Use:   "diff REF REF",
+		Use:   "diff REF REF [PATH...]",
 		Short: "Show what changed from one state to another",
 		Long: `Lists the paths that were added, removed, modified or renamed from the first REF to the second, or for
 block disks the ranges that were written. The time that it takes depends on how much changed, not on
-how much the disks hold. A path with special characters is quoted, as in C.`,
-		Example: "  coppice diff work@tests-pass work\n  coppice diff work attempt-3 --stat\n" +
+how much the disks hold. A path with special characters is quoted, as in C.
+
+Each PATH starts at the disk's root, and limits the diff to what is there. The packages that pip, npm or
+dpkg have added, removed or changed are named at the end.`,
+		Example: "  coppice diff work@tests-pass work\n  coppice diff work attempt-3 --stat --gitignore\n" +
+			"  coppice diff work attempt-3 src tests\n  coppice diff work attempt-3 --by-dir\n" +
 			"  coppice diff work@c7 work --patch | git apply",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			request.From, request.To = args[0], args[1]
+			for _, path := range args[2:] {
+				request.Paths = append(request.Paths, []byte(pathOnDisk(path)))
+			}
+			switch {
+			case request.GetByDirectory() < 0 || request.GetLimit() < 0:
+				return usagef("--by-dir and --limit must not be negative")
+			case request.GetByDirectory() > 0 && request.GetPatch():
+				return usagef("--by-dir counts paths, and --patch shows their lines; pass only one of them")
+			}
 			if !a.json {
+				request.Binary = !term.IsTerminal(int(os.Stdout.Fd()))
 				return a.printDiff(cmd.Context(), request)
 			}
 			return a.printDiffJSON(cmd.Context(), request)
 		},
 	}
 	cmd.Flags().BoolVar(&request.Stat, "stat", false, "show how much each path changed, and the totals")
-	cmd.Flags().BoolVarP(&request.Patch, "patch", "p", false, "show the lines of text files, in git's format")
-	return a.takes(cmd, refArg, refArg)
+	cmd.Flags().BoolVarP(&request.Patch, "patch", "p", false, "show the changes as a patch for 'git apply'")
+	cmd.Flags().BoolVar(&request.Gitignore, "gitignore", false, "leave out .git, and what git ignores")
+	cmd.Flags().Int32Var(&request.ByDirectory, "by-dir", 0, "only count the changes in each directory at this `depth`")
+	cmd.Flags().Lookup("by-dir").NoOptDefVal = "1"
+	cmd.Flags().Int32Var(&request.Limit, "limit", 0, "show at most `N` changes, and the cursor of the rest")
+	cmd.Flags().StringVar(&request.Cursor, "cursor", "", "go on from the `cursor` that --limit gave")
+	return a.takes(cmd, refArg, refArg, pathArg)
+}
+
+// pathOnDisk takes the mount point from the start of an absolute path into a mount. It leaves any other path as it is.
+func pathOnDisk(path string) string {
+	if !filepath.IsAbs(path) {
+		return path
+	}
+	mount, _ := mountpoint.Holding(filepath.Clean(path)) // Without a mount table, the path starts at the disk's root.
+	if mount == nil || mount.FSType != "fuse."+mountpoint.Subtype {
+		return path
+	}
+	return "." + strings.TrimPrefix(filepath.Clean(path), mount.Mountpoint)
 }
 
 // streamDiff passes each part of a diff to take, until take returns false.
@@ -76,6 +109,7 @@ type diffPrinter struct {
 	tally              result.Tally
 	added, removed     int64
 	ranges, rangeBytes int64
+	summary            result.DiffSummary
 }
 
 func (a *app) printDiff(ctx context.Context, request *coppicev1.DiffRequest) error {
@@ -83,13 +117,40 @@ func (a *app) printDiff(ctx context.Context, request *coppicev1.DiffRequest) err
 		Writer: bufio.NewWriter(os.Stdout), DiffRequest: request, terminal: term.IsTerminal(int(os.Stdout.Fd())),
 	}
 	err := a.streamDiff(ctx, request, p.part)
-	if err == nil && p.GetStat() && p.blocks {
-		p.printf("%s changed, in %s\n", bytesText(p.rangeBytes), count(p.ranges, "range"))
-	} else if err == nil && p.GetStat() {
-		p.printf("%s; %s added, %d removed\n", tallyText(p.tally), count(p.added, "line"), p.removed)
+	if err == nil {
+		p.finish()
 	}
 	flushErr := p.Flush()
+	if cursor := p.summary.NextCursor; cursor != "" {
+		fmt.Fprintln(os.Stderr, "coppice: there are more changes; go on with --cursor", cursor)
+	}
 	return cmp.Or(err, flushErr)
+}
+
+func (p *diffPrinter) finish() {
+	for _, d := range p.summary.Directories {
+		p.printf("%s | %s\n", quotePath(d.Path+"/"), tallyText(d.Tally))
+	}
+	if !p.GetPatch() {
+		for _, c := range p.summary.Packages {
+			p.printf("%s\n", oneLine(packageText(c)))
+		}
+	}
+	switch {
+	case !p.GetStat() || p.GetByDirectory() > 0:
+	case p.blocks:
+		p.printf("%s changed, in %s\n", bytesText(p.rangeBytes), count(p.ranges, "range"))
+	default:
+		p.printf("%s; %s added, %d removed\n", tallyText(p.tally), count(p.added, "line"), p.removed)
+	}
+}
+
+func packageText(c result.PackageChange) string {
+	versions := c.OldVersion + c.Version
+	if c.OldVersion != "" && c.Version != "" {
+		versions = c.OldVersion + " -> " + c.Version
+	}
+	return fmt.Sprintf("%-9s %s %s %s (%s)", "package", c.Change, c.Name, versions, c.Manager)
 }
 
 // printf ignores errors, since Flush reports them.
@@ -117,6 +178,8 @@ func (p *diffPrinter) part(part *coppicev1.DiffResponse) bool {
 			p.printf("%s\n", changeText(c))
 		}
 	}
+	p.printf("%s", part.GetBinaryPatch())
+	p.summary = result.DiffSummaryOf(part)
 	return p.Flush() == nil
 }
 

@@ -11,7 +11,7 @@ import (
 )
 
 func (a *app) diskStatus(ctx context.Context, name string) error {
-	response, err := a.client.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: name})
+	response, err := a.client.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: name, Installs: true})
 	if err != nil {
 		return err
 	}
@@ -87,6 +87,9 @@ func printReport(p page, d result.DiskStatus) {
 	}
 	if s.MoreOpenForWrite {
 		p.row("Was writing", "perhaps other files")
+	}
+	for _, u := range d.UnfinishedInstalls {
+		p.row("Unfinished install", fmt.Sprintf("%s in %s: %s", u.Manager, quotePath(u.Dir), u.Sign))
 	}
 	printTryRow(p, "Interrupted try", s.InterruptedTry)
 	if s.InterruptedTry == nil || !s.InterruptedTry.BeganAt.Equal(d.LastTry.BeganAt) {

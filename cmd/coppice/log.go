@@ -8,6 +8,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
@@ -21,13 +22,15 @@ func (a *app) log() *cobra.Command {
 		Short: "Draw the tree of checkpoints and branches",
 		Long: `Draws how checkpoints and disks grew from one another, oldest first: all of them, or those of DISK and
 its branches. The DURABLE column says "bucket" once a state is in the bucket, and "local" while only
-the server or its cluster has it.`,
+the server or its cluster has it. FREES is as in 'coppice du'; a "+" means that there was no time to
+measure all of it.`,
 		Example: "  coppice log\n  coppice log work --json",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			h, err := a.history(cmd.Context(), optionalArg(args, 0), labels)
 			if err != nil {
 				return err
 			}
+			h.measure(cmd.Context(), a, optionalArg(args, 0))
 			return a.print(h, func(p page) { h.draw(p, a.hostOnly(cmd.Context())) })
 		},
 	}
@@ -42,6 +45,22 @@ type history struct {
 	Disks       []result.Disk       `json:"disks"`
 	// Branches are the checkpoints of other disks that grew from the one that was asked about.
 	Branches []result.Checkpoint `json:"branch_checkpoints"`
+	// Space is what removing each would free, as far as that could be measured quickly.
+	Space []result.SpaceEntry `json:"space,omitempty"`
+}
+
+// measure fills in Space. The history is worth showing without it, so a failure leaves it empty.
+func (h *history) measure(ctx context.Context, a *app, disk string) {
+	request := &coppicev1.MeasureSpaceRequest{Timeout: durationpb.New(time.Second)}
+	if len(h.Disks) == 1 {
+		request.Disk = disk
+	}
+	response, _ := a.client.MeasureSpace(ctx, request)
+	shown := map[string]bool{}
+	for _, s := range h.states(false) {
+		shown[s.ref] = true
+	}
+	h.Space = slices.DeleteFunc(result.SpaceOf(response).Entries, func(e result.SpaceEntry) bool { return !shown[e.Ref] })
 }
 
 func (a *app) history(ctx context.Context, disk string, labels []string) (h history, err error) {
@@ -99,17 +118,21 @@ type historyRow struct {
 }
 
 func (h history) states(hostOnly bool) (all []*historyRow) {
+	frees := map[string]string{}
+	for _, e := range h.Space {
+		frees[e.Ref] = bytesText(e.ExclusiveBytes) + either(e.Partial, "+", "")
+	}
 	for _, c := range slices.Concat(h.Checkpoints, h.Branches) {
 		good := either(c.Good, "good", "-")
 		all = append(all, &historyRow{ref: c.Ref, disk: c.Disk, parent: c.Parent, created: c.Created, cells: []any{
 			humanize.Time(c.Created), good, durabilityText(c.InBucket && !hostOnly), expiryText(c.Expires),
-			orDash(strings.TrimSpace(c.Message + " " + labelsText(c.Labels))),
+			orDash(frees[c.Ref]), orDash(strings.TrimSpace(c.Message + " " + labelsText(c.Labels))),
 		}})
 	}
 	for _, d := range h.Disks {
 		note := either(d.Edited && d.Parent != "", "the disk, changed since", "the disk")
 		all = append(all, &historyRow{ref: d.Name, disk: d.Name, parent: d.Parent, created: d.Created, cells: []any{
-			"now", "-", durabilityText(d.InBucket && !hostOnly), expiryText(d.Expires),
+			"now", "-", durabilityText(d.InBucket && !hostOnly), expiryText(d.Expires), orDash(frees[d.Name]),
 			strings.TrimSpace(note + " " + labelsText(d.Labels)),
 		}})
 	}
@@ -135,7 +158,7 @@ func (h history) draw(p page, hostOnly bool) {
 			roots = append(roots, s)
 		}
 	}
-	p.row("REF", "AGE", "GOOD", "DURABLE", "EXPIRES", "MESSAGE")
+	p.row("REF", "AGE", "GOOD", "DURABLE", "EXPIRES", "FREES", "MESSAGE")
 	for _, s := range roots {
 		s.draw(p, "", "")
 	}

@@ -73,7 +73,7 @@ With --server, the mount is on this machine. To have it back after a reboot, lis
 			if err != nil {
 				return err
 			}
-			return a.printMounted(response.GetMount())
+			return a.printMounted(cmd.Context(), response.GetMount())
 		},
 	}
 	cmd.Flags().BoolVar(&spec.ReadOnly, "read-only", false, "refuse writes")
@@ -93,7 +93,8 @@ With --server, the mount is on this machine. To have it back after a reboot, lis
 	return a.takes(cmd, refOrURLArg, pathArg)
 }
 
-func (a *app) printMounted(made *coppicev1.Mount) error {
+func (a *app) printMounted(ctx context.Context, made *coppicev1.Mount) error {
+	defer a.tellOfRun(ctx, made)
 	m := mountOf(made)
 	return a.print(m, func(p page) { p.linef("Mounted %s.", m.summary()) })
 }

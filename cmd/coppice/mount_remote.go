@@ -43,7 +43,7 @@ func (a *app) mountInDaemon(ctx context.Context, spec mountd.Spec) error {
 	if err != nil {
 		return err
 	}
-	return a.printMounted(made.Message())
+	return a.printMounted(ctx, made.Message())
 }
 
 // serveMount serves a mount until it is unmounted, or ctx ends. It fails unless every write to it is durable.
@@ -53,7 +53,7 @@ func (a *app) serveMount(ctx context.Context, spec mountd.Spec) error {
 	if err != nil {
 		return err
 	}
-	if err = a.printMounted(m.Record().Message()); err == nil {
+	if err = a.printMounted(ctx, m.Record().Message()); err == nil {
 		select {
 		case <-ctx.Done():
 		case <-m.Done():

@@ -43,9 +43,10 @@ func (p *diffPrinter) patch(c *coppicev1.Change) {
 	if from != path && was != 0 && is != 0 {
 		p.printf("rename from %s\nrename to %s\n", quotePath(from), quotePath(path))
 	}
-	if c.GetBinary() {
+	if c.GetBinary() && !p.GetBinary() { // Otherwise the server sends the rest.
 		p.printf("Binary files %s and %s differ\n", before, after)
-	} else if c.GetPatch() != "" {
+	}
+	if c.GetPatch() != "" {
 		p.printf("--- %s\n+++ %s\n%s", withTab(before), withTab(after), p.escapeForTerminal(c.GetPatch()))
 	}
 }

@@ -54,19 +54,8 @@ try ends, other callers' writes through S3 and the API are refused, with an erro
 The command itself can still use coppice and its client libraries, which send the key in $COPPICE_TRY.`,
 		Example: "  coppice try work -- pip install -r requirements.txt\n" +
 			"  coppice try work --verify 'pytest -q' --timeout 10m -- ./upgrade.sh",
-		Args: func(cmd *cobra.Command, args []string) error {
-			if len(args) < 2 || cmd.ArgsLenAtDash() != 1 {
-				return errors.New(
-					"the command is 'coppice try DISK -- CMD...', with '--' between the disk and what to run")
-			}
-			return checkDisk(args[0])
-		},
-		ValidArgsFunction: func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
-			if len(args) == 0 && a.configure(cmd) == nil {
-				return completeDisk(a, cmd, typed)
-			}
-			return nil, cobra.ShellCompDirectiveDefault
-		},
+		Args:              refThenCommand(diskArg),
+		ValidArgsFunction: a.completeThenCommand(diskArg),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if cmd.Flags().Changed("verify") && strings.TrimSpace(flags.verify) == "" {
 				return usagef("--verify is empty")

@@ -51,6 +51,11 @@ class Client:
         found = self._transport.call("DiskService/ListDisks", {"labels": labels})
         return [Disk(self._transport, disk["name"]) for disk in found.get("disks", [])]
 
+    def space(self, disk: Disk | str = "") -> dict[str, int]:
+        """Says how many bytes removing each disk or checkpoint would free. A disk counts with its checkpoints."""
+        entries = self._transport.call("DiskService/MeasureSpace", {"disk": str(disk)}).get("entries", [])
+        return {entry["ref"]: int(entry.get("exclusiveBytes", 0)) for entry in entries if "deleted" not in entry}
+
     def deleted(self, *labels: str) -> list[Deleted]:
         """Lists the disks and checkpoints that can be restored, in the order of deletion. Labels are as for `disks`."""
         found = self._transport.call("DiskService/ListDeleted", {"labels": labels})

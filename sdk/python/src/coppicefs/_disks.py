@@ -5,15 +5,16 @@ from __future__ import annotations
 import base64
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import subprocess
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
 
 from ._durations import Seconds, _duration
 from ._errors import AttemptLostError, CoppiceError, MergeConflictError, NotFoundError
-from ._results import Change, CheckpointInfo, File, Merge, Message, Range, Status, Try
+from ._results import Change, CheckpointInfo, DiffSummary, Event, File, Match, Merge, Message, Range, Status, Try
 from ._transport import Stream, Transport
 
 FilePath = str | os.PathLike[str]
@@ -28,6 +29,11 @@ def marks(labels: Mapping[str, str] | None, ttl: Seconds | None) -> Message:
 
 def _encoded(data: bytes) -> str:
     return base64.b64encode(data).decode()
+
+
+def _encoded_paths(paths: FilePath | Iterable[FilePath]) -> list[str]:
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return [_encoded(os.fsencode(path)) for path in listed]
 
 
 def _remaining_bytes(source: BinaryIO) -> int:
@@ -91,13 +97,65 @@ class State:
         messages = self._stream("FileService/ListFiles", self._at(path))
         return sorted((File._read(file) for m in messages for file in m["files"]), key=lambda file: file.name)
 
-    def _diff(self, to: State | str, **options: bool) -> Iterator[Message]:
+    def search(self, pattern: str, path: FilePath = "", *, glob: str = "", all: bool = False) -> Iterator[Match]:
+        """Yields the lines of text files that match a regular expression, in RE2's syntax.
+
+        Unless `all` is set, it skips .git, ignored files, installed packages and caches.
+        """
+        request = self._at(path)[0] | {"pattern": pattern, "glob": glob, "all": all}
+        while True:
+            page = self._transport.call("FileService/SearchFiles", request)
+            yield from map(Match._read, page.get("matches", []))
+            if "nextCursor" not in page:
+                return
+            request["cursor"] = page["nextCursor"]
+
+    def run(
+        self,
+        args: Sequence[FilePath],
+        *,
+        at: FilePath | None = None,
+        env: Mapping[str, str] | None = None,
+        check: bool = False,
+        **options: Any,
+    ) -> subprocess.CompletedProcess[Any]:
+        """Runs a command in a directory where it alone sees this state, with the `coppice` program on the PATH.
+
+        `at` defaults to the path at which the disk's origin is, or last was, mounted. The other arguments are those
+        of `subprocess.run`.
+        """
+        if isinstance(args, str):
+            raise TypeError("args is a list, such as ['sh', '-c', 'make test']")
+        command = ["coppice", "run", self.ref, *([] if at is None else ["--at", at]), "--", *args]
+        variables = {**(os.environ if env is None else env), **self._environment()}
+        return subprocess.run(command, env=variables, check=check, **options)
+
+    def _environment(self) -> dict[str, str]:
+        return self._transport.environment()
+
+    def _diff(self, to: State | str, **options: object) -> Iterator[Message]:
         return self._stream("DiskService/Diff", [{"from": self.ref, "to": str(to), **options}])
 
-    def diff(self, to: State | str, *, stat: bool = False, patch: bool = False) -> list[Change]:
-        """Lists what changed from this state to another. `stat` counts lines, and `patch` adds a patch."""
+    def summarize(self, to: State | str, *, depth: int = 1) -> DiffSummary:
+        """Counts the changes from this state to another by directory, and names the packages that differ."""
+        *_, last = self._diff(to, byDirectory=depth)
+        return DiffSummary._read(last)
+
+    def diff(
+        self,
+        to: State | str,
+        *,
+        paths: FilePath | Iterable[FilePath] = (),
+        gitignore: bool = False,
+        stat: bool = False,
+        patch: bool = False,
+    ) -> list[Change]:
+        """Lists what changed from this state to another, or only at and under `paths`.
+
+        `gitignore` leaves out .git and what git ignores. `stat` counts lines, and `patch` adds a patch.
+        """
         changes = []
-        for part in self._diff(to, stat=stat, patch=patch):
+        for part in self._diff(to, paths=_encoded_paths(paths), gitignore=gitignore, stat=stat, patch=patch):
             if part.get("kind") == "block":
                 raise CoppiceError(f"{self.ref} is a block disk, which has no paths; use changed_ranges")
             changes += [Change._read(change) for change in part.get("changes", [])]
@@ -194,9 +252,21 @@ class Disk(State):
         with self._transport.within(self._attempt_key):
             return super()._call(method, request)
 
+    def _environment(self) -> dict[str, str]:
+        with self._transport.within(self._attempt_key):
+            return super()._environment()
+
+    @contextmanager
+    def watch(self, *, cursor: str = "", since: State | str = "") -> Iterator[Iterator[Event]]:
+        """Gives a `with` block each change to the disk's files from its start on, or from a cursor or a state."""
+        request = {"disk": self.name, "cursor": cursor, "since": str(since)}
+        with closing(self._transport.stream("DiskService/Watch", [request])) as stream:
+            stream.receive()  # the watch has begun
+            yield (Event._read(event) for message in stream for event in message.get("events", []))
+
     def status(self) -> Status:
         """Says how the last session ended, what survived, and what has changed since the last good checkpoint."""
-        return Status._read(self._transport.call("DiskService/GetDisk", {"name": self.name}))
+        return Status._read(self._transport.call("DiskService/GetDisk", {"name": self.name, "installs": True}))
 
     def write(self, path: FilePath, data: str | bytes | BinaryIO) -> None:
         """Replaces a file in one durable step, and makes any missing parent directories. Text is UTF-8."""
@@ -271,10 +341,20 @@ class Disk(State):
         *,
         base: State | str = "",
         prefer: Literal["ours", "theirs"] | None = None,
+        ours_at: FilePath | Iterable[FilePath] = (),
+        theirs_at: FilePath | Iterable[FilePath] = (),
+        markers: bool = False,
+        whole_files: bool = False,
         dry_run: bool = False,
     ) -> Merge:
-        """Applies the source's changes since their base. A dry run returns conflicts instead of raising them."""
-        request = {"source": str(source), "disk": self.name, "base": str(base), "prefer": prefer, "dryRun": dry_run}
+        """Applies the source's changes since their base. Text files merge by line, unless `whole_files` is set.
+
+        A conflict is decided by `ours_at` and `theirs_at`, then by `markers`, and then by `prefer`. Any that is left
+        raises `MergeConflictError`, except in a dry run.
+        """
+        request: Message = {"source": str(source), "disk": self.name, "base": str(base), "dryRun": dry_run}
+        request |= {"oursAt": _encoded_paths(ours_at), "theirsAt": _encoded_paths(theirs_at), "prefer": prefer}
+        request |= {"markers": markers, "wholeFiles": whole_files}
         merge = Merge._read(self._call("DiskService/Merge", request | {"folderTable": True}))
         if not merge.merged and not dry_run:
             raise MergeConflictError(merge.conflicts)

@@ -179,6 +179,15 @@ class Tally:
 
 
 @dataclass(frozen=True)
+class UnfinishedInstall:
+    """An install by pip, npm or dpkg that was cut off, or is still going on. `sign` is what shows that."""
+
+    manager: str
+    dir: str
+    sign: str
+
+
+@dataclass(frozen=True)
 class Status:
     """A disk's resume report."""
 
@@ -189,6 +198,7 @@ class Status:
     running_try: Try | None
     last_try: Try | None
     fault: str | None
+    unfinished_installs: list[UnfinishedInstall]
 
     @classmethod
     def _read(cls, m: Message) -> Status:
@@ -201,6 +211,7 @@ class Status:
             _optional_try(report, "runningTry"),
             _optional_try(report, "lastTry"),
             m.get("fault"),
+            [UnfinishedInstall(u["manager"], _path(u["dir"]), u["sign"]) for u in report.get("unfinishedInstalls", [])],
         )
 
 
@@ -218,6 +229,8 @@ class Change:
     lines_added: int
     lines_removed: int
     patch: str
+    combined: bool
+    """In a merge, true for a file that has the changes of both sides."""
 
     @classmethod
     def _read(cls, m: Message) -> Change:
@@ -233,7 +246,64 @@ class Change:
             m.get("linesAdded", 0),
             m.get("linesRemoved", 0),
             m.get("patch", ""),
+            m.get("combined", False),
         )
+
+
+@dataclass(frozen=True)
+class PackageChange:
+    """An installed package that differs. A version is None on the side that lacks the package."""
+
+    manager: str
+    name: str
+    dir: str
+    old_version: str | None
+    version: str | None
+
+    @classmethod
+    def _read(cls, m: Message) -> PackageChange:
+        return cls(m["manager"], m["name"], _path(m["dir"]), m.get("oldVersion"), m.get("version"))
+
+
+@dataclass(frozen=True)
+class DiffSummary:
+    """A diff's counts by directory, and the packages that differ."""
+
+    directories: dict[str, Tally]
+    packages: list[PackageChange]
+
+    @classmethod
+    def _read(cls, m: Message) -> DiffSummary:
+        directories = {_path(d["path"]): Tally._read(d["tally"]) for d in m.get("directories", [])}
+        return cls(directories, [PackageChange._read(p) for p in m.get("packages", [])])
+
+
+@dataclass(frozen=True)
+class Event:
+    """A change to a watched disk. A later watch can go on from its `cursor`."""
+
+    path: str
+    change: str
+    old_path: str | None
+    type: str
+    cursor: str
+
+    @classmethod
+    def _read(cls, m: Message) -> Event:
+        return cls(_path(m["path"]), m["change"], _path(m["from"]) if "from" in m else None, m["type"], m["cursor"])
+
+
+@dataclass(frozen=True)
+class Match:
+    """A line that a search has found. Lines are counted from 1."""
+
+    path: str
+    line: int
+    text: str
+
+    @classmethod
+    def _read(cls, m: Message) -> Match:
+        return cls(_path(m["path"]), int(m["line"]), m.get("text", ""))
 
 
 @dataclass(frozen=True)
@@ -249,6 +319,10 @@ class Conflict:
     path: str
     ours: str
     theirs: str
+    why: str | None = None
+    """Set if the paths alone do not explain the conflict."""
+    resolution: str | None = None
+    """One of "ours", "theirs" and "markers", unless the conflict has stopped the merge."""
 
 
 @dataclass(frozen=True)
@@ -261,6 +335,8 @@ class Merge:
     changes: list[Change]
     conflicts: list[Conflict]
     fast_forward: bool
+    notes: list[str]
+    """What else there is to know, such as where commits have been kept."""
 
     @classmethod
     def _read(cls, m: Message) -> Merge:
@@ -276,13 +352,17 @@ class Merge:
             old_path = folders[item.get("fromFolder", 0)] + _path(item["from"]) if "from" in item else None
             return replace(Change._read(item), path=whole_path(item), old_path=old_path)
 
+        def conflict(item: Message) -> Conflict:
+            return Conflict(whole_path(item), item["ours"], item["theirs"], item.get("why"), item.get("resolution"))
+
         return cls(
             m.get("merged", False),
             m.get("base"),
             m.get("saved"),
             [change(item) for item in m.get("changes", [])],
-            [Conflict(whole_path(c), c["ours"], c["theirs"]) for c in m.get("conflicts", [])],
+            [conflict(item) for item in m.get("conflicts", [])],
             m.get("fastForward", False),
+            m.get("notes", []),
         )
 
 

@@ -109,7 +109,7 @@ class Stream:
 
 class Transport:
     def __init__(self, data: str, server: str, headers: dict[str, str], ca: str | None, insecure: bool) -> None:
-        self._data, self._headers = data, headers
+        self._data, self._headers, self._ca, self._insecure = data, headers, ca, insecure
         self._servers = [_server_url(text, insecure) for text in server.replace(",", " ").split()]
         secure = any(url.scheme == "https" for url in self._servers)
         self._tls = ssl.create_default_context(cafile=ca) if secure else None
@@ -129,6 +129,19 @@ class Transport:
         keys = [os.environ.get("COPPICE_TRY", "").strip(), *(key for by, key in _attempts.get() if by is self)]
         listed = ",".join(filter(None, keys))
         return self._headers | ({"Coppice-Try": listed} if listed else {})
+
+    def environment(self) -> dict[str, str]:
+        """Returns the variables with which the `coppice` command acts as this caller does."""
+        headers = self._caller_headers()
+        return {
+            "COPPICE_DATA": self._data,
+            "COPPICE_SERVER": ",".join(url.geturl() for url in self._servers),
+            "COPPICE_TOKEN": headers.get("Authorization", "").removeprefix("Bearer "),
+            "COPPICE_TENANT": headers.get("Coppice-Tenant", ""),
+            "COPPICE_TRY": headers.get("Coppice-Try", ""),
+            "COPPICE_CA": self._ca or "",
+            "COPPICE_INSECURE": str(self._insecure),
+        }
 
     def _connect(self) -> tuple[http.client.HTTPConnection, str]:
         """Returns a connection, and the path that the API is under."""
