@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"os"
 	"testing"
 	"time"
 
@@ -53,4 +54,29 @@ func TestARunThatIsKilledLeavesNoProcessAndNoMount(t *testing.T) {
 			len(s.report("coppice status other --json").Holders) == 0
 	}, time.Minute, 50*time.Millisecond)
 	require.Equal(t, "kept", s.sh("coppice run other -- cat file"))
+}
+
+func TestAMountCanBeRemovedWhileACommandThatOnceSawItRuns(t *testing.T) {
+	s := serving(t)
+	s.sh("coppice branch work other; coppice create third; coppice mount third third; echo kept > third/file")
+	_, wait := s.background("exec coppice run other -- sh -c 'touch ../began; until [ -e ../end ]; do sleep 0.1; done'")
+	s.awaitFile("began")
+	s.sh("timeout 60 coppice unmount third; timeout 60 coppice unmount work; touch end")
+	require.Zero(t, wait())
+	require.Equal(t, "kept", s.sh("coppice mount third third > /dev/null; cat third/file"))
+}
+
+// The user gets a /dev/fuse that is open to all, as most machines have, in a mount namespace of the test's own.
+func TestRunNeedsNoRoot(t *testing.T) {
+	need(t, "unshare", "setpriv", "fusermount3")
+	s := newSite(t)
+	require.NoError(t, os.WriteFile(s.path("user.sh"), []byte(`cd home; export HOME=$PWD COPPICE_DATA=$PWD/data
+		set -m; coppice serve 2> log & trap "kill -INT $!; wait" EXIT
+		until coppice create work; do sleep 0.1; done &> /dev/null
+		coppice mount work work >&2; echo parent > work/file; coppice branch work other >&2
+		coppice run other -- sh -c 'echo branch > $HOME/work/file; id -u; grep CapEff /proc/self/status | cut -f2'
+		cat work/file; coppice run other -- cat file`), 0o644))
+	require.Equal(t, "65534 0000000000000000 parent branch", s.sh(`install -d -o 65534 home dev
+		unshare --mount sh -ec 'mount -t tmpfs none dev; mknod -m 666 dev/fuse c 10 229; mount --bind dev/fuse /dev/fuse
+			exec %s bash -e user.sh' 2> server.log | xargs`, asNobody))
 }
