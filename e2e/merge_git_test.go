@@ -38,6 +38,58 @@ func TestAMergeOfTwoGitRepositoriesKeepsEveryCommitAndEveryFile(t *testing.T) {
 	}
 }
 
+func TestAMergeKeepsTheRestOfWhatEachSideDidInAGitDirectory(t *testing.T) {
+	need(t, "git")
+	t.Parallel()
+	const commit = "git commit -q --allow-empty -m"
+	for name, c := range map[string]struct{ theirs, ours, check string }{
+		"our extension":   {commit + " t", "echo key > .git/crypt", "test -s .git/crypt"},
+		"their extension": {commit + " t; echo x > .git/annex", commit + " o", "test -s .git/annex"},
+		"we deepened":     {commit + " t", "git fetch -q --unshallow", "git log --format=%s | grep -x first"},
+		"they deepened":   {"git fetch -q --unshallow", commit + " o", "git log --format=%s | grep -x first"},
+		"an empty folder": {"git branch side", commit + " o; mkdir .git/refs/heads/side", "git status"},
+		"a stale lock":    {commit + " t; touch .git/index.lock", "touch .git/ours", commit + " more"},
+		"one tag twice":   {commit + " t; git tag v1", commit + " o; git tag v1", "git rev-parse coppice/other/tags-v1"},
+		"two settings": {
+			"git config a.b 1; git config core.filemode false", "git config c.d 2",
+			`test "$(git config a.b)$(git config c.d)$(git config core.filemode)" = 12false`,
+		},
+		"their worktree": {
+			"cd ../tree; touch t; git add t; " + commit + " t", "cd ../tree; touch file; git status",
+			`cd ../tree; test "$(git log -1 --format=%s)$(git status -s)" = t`,
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := serving(t)
+			s.sh(`git init -q origin; cd origin; touch file; git add file; %[1]s first; %[1]s second; cd ../work
+				git clone -q --depth 1 file://$OLDPWD clone; git -C clone worktree add -q --detach ../tree
+				coppice branch work other; coppice run other -- sh -ec 'cd clone; %s'; cd clone; %s`,
+				commit, c.theirs, c.ours)
+			s.sh("coppice merge other work; cd work/clone; git fsck --strict; %s", c.check)
+		})
+	}
+}
+
+func TestAMergeHeedsWhatGitTracksAndWhatItTakesForBinary(t *testing.T) {
+	need(t, "git")
+	s := serving(t)
+	s.sh(`cd work; git init -q; mkdir .turbo; seq 9 | tee .turbo/tracked data.dat; echo '*.dat binary' > .gitattributes
+		git add .; coppice branch work other; sed -i s/1/ours/ .turbo/tracked data.dat
+		coppice run other -- sed -i s/9/theirs/ .turbo/tracked data.dat`)
+	s.fails("coppice merge other work", "conflict  data.dat")
+	s.sh("coppice merge other work --ours-at data.dat; grep ours work/.turbo/tracked; grep theirs work/.turbo/tracked")
+}
+
+func TestPythonSeesEachOfSeveralMergesWithinASecond(t *testing.T) {
+	need(t, "python3")
+	s := serving(t)
+	require.Equal(t, "211 221 222", s.sh(`cd work; unset PYTHONDONTWRITEBYTECODE; seq -f 'x%%g = 1' 9 > m.py
+		for n in 1 5 9; do coppice branch work b$n > /dev/null; coppice run b$n -- sed -i "/x$n/s/1$/2/" m.py; done
+		for n in 1 5 9; do
+			coppice merge b$n work > /dev/null; python3 -Sc 'import m; print(m.x1, m.x5, m.x9, sep="")'
+		done | xargs`))
+}
+
 func TestAPatchAppliesWhateverHasChanged(t *testing.T) {
 	need(t, "git")
 	s := serving(t)

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
 )
 
 func TestRunShowsABranchAtItsParentsPathAndPassesTheCommandsEndOn(t *testing.T) {
@@ -21,6 +23,9 @@ func TestRunShowsABranchAtItsParentsPathAndPassesTheCommandsEndOn(t *testing.T) 
 			coppice run other -- no-such-program 2> /dev/null || echo -n "$? "
 			coppice run missing -- true 2> /dev/null || echo $?`))
 		s.sh(`script -qec "coppice run other -- sh -c 'test -t 0 -a -t 1'" /dev/null`)
+		s.sh("coppice run other -- mkdir both; mkdir work/both work/ours")
+		require.Equal(t, s.path("work/both"), s.sh("cd work/both; coppice run other -- pwd"))
+		require.Contains(t, s.sh("cd work/ours; ! coppice run other -- pwd"), "no such file")
 		s.fails("coppice run other --read-only -- touch new", "Read-only file system")
 		require.Equal(t, s.path("elsewhere"), s.sh("coppice run other --at elsewhere -- pwd"))
 	})
@@ -79,4 +84,12 @@ func TestRunNeedsNoRoot(t *testing.T) {
 	require.Equal(t, "65534 0000000000000000 parent branch", s.sh(`install -d -o 65534 home dev
 		unshare --mount sh -ec 'mount -t tmpfs none dev; mknod -m 666 dev/fuse c 10 229; mount --bind dev/fuse /dev/fuse
 			exec %s bash -e user.sh' 2> server.log | xargs`, asNobody))
+}
+
+func TestTheFileAPIFollowsALinkThroughTheMountPoint(t *testing.T) {
+	s := serving(t)
+	s.sh("echo parent > work/file; ln -s $PWD/work/file work/link; coppice branch work other; echo later > work/file")
+	stream := must(s.ReadFile(t.Context(), &coppicev1.ReadFileRequest{Ref: "other", Path: []byte("link")}))
+	require.True(t, stream.Receive(), stream.Err())
+	require.Equal(t, "parent\n", string(stream.Msg().GetData()))
 }

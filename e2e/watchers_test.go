@@ -64,7 +64,7 @@ func TestWatchersHearOfChangesFromElsewhere(t *testing.T) {
 				requireHeard("modified dir/edited", "removed dir/dropped", "added new", "added new/file")
 
 				s.sh("coppice branch work changed; coppice rollback work@base")
-				requireHeard("modified dir/edited", "added dir/dropped", "removed new")
+				requireHeard("modified dir/edited", "added dir/dropped", "removed new", "removed new/file")
 
 				s.sh("coppice merge changed work --base work@base")
 				requireHeard("modified dir/edited", "removed dir/dropped", "added new/file")
@@ -91,4 +91,32 @@ func TestAWatcherAndTheFeedHearOfWritesThroughS3AndTheAPI(t *testing.T) {
 	requireHeard("added file")
 	require.Eventually(t, func() bool { return s.sh(`grep -cE '"path":"(object|file)"' feed || true`) >= "2" },
 		time.Minute, 20*time.Millisecond)
+}
+
+func TestAWatcherHearsOfARollbackWithTooManyChangesToList(t *testing.T) {
+	need(t, "node", "python3")
+	for name, script := range watchers {
+		t.Run(name, func(t *testing.T) {
+			s := serving(t)
+			s.sh("echo 1 > work/edited; coppice checkpoint work base; echo 22 > work/edited; cd work; seq 6000 | xargs touch")
+			requireHeard := s.watching(script)
+			s.sh("coppice rollback work@base")
+			requireHeard("modified edited")
+			require.Equal(t, "edited 1", s.sh("(ls work; cat work/edited) | xargs"))
+		})
+	}
+}
+
+func TestAWatchedWorkingDirectoryWorksAgainOnceARollbackBringsItBack(t *testing.T) {
+	need(t, "python3")
+	s := serving(t)
+	s.sh("coppice checkpoint work empty; mkdir -p work/a/b; touch work/a/b/file; coppice checkpoint work full")
+	requireHeard, dir := s.watching(watchers["watchdog"]), s.open("work/a/b", os.O_RDONLY)
+	s.sh("coppice rollback work@empty")
+	requireHeard("removed a/b/file", "removed a/b", "removed a")
+	require.Empty(t, s.sh("ls -A work"))
+	s.sh("coppice rollback work@full")
+	requireHeard("added a")
+	s.sh("touch work/a/b/by-path /proc/%d/fd/%d/by-descriptor; ln work/a/b/file work/link", os.Getpid(), dir.Fd())
+	require.Equal(t, "by-descriptor by-path file", s.sh("ls work/a/b | xargs"))
 }

@@ -126,6 +126,19 @@ func TestWhatIsOnlyValidAsAWholeIsNeverMixed(t *testing.T) {
 	for conflict, c := range map[string]struct{ base, ours, theirs []string }{
 		"app.db":  {[]string{"app.db", sqlite + "1"}, []string{"app.db-wal", "log"}, []string{"app.db", sqlite + "2"}},
 		"data.db": {[]string{"data.db", sqlite + "1"}, []string{"data.db", sqlite + "2"}, []string{"data.db-wal", "log"}},
+		"gone.db": {[]string{"gone.db", sqlite + "1"}, []string{"gone.db", ""}, []string{"gone.db-wal", "log"}},
+		"they-removed": {
+			[]string{"they-removed/data.mdb", "1", "they-removed/lock.mdb", "1"}, []string{"they-removed/lock.mdb", "2"},
+			[]string{"they-removed/data.mdb", "", "they-removed/lock.mdb", "", "they-removed", ""},
+		},
+		"in/we-removed": {
+			[]string{"in/we-removed/data.mdb", "1"}, []string{"in/we-removed/data.mdb", "", "in/we-removed", "", "in", ""},
+			[]string{"in/we-removed/lock.mdb", "2"},
+		},
+		"in/nested": {
+			[]string{"in/nested/data.mdb", "1"}, []string{"in/nested/lock.mdb", "2"},
+			[]string{"in/nested/data.mdb", "", "in/nested", "", "in", ""},
+		},
 		"pg": {
 			[]string{"pg/PG_VERSION", "17", "pg/global/c", "1"}, []string{"pg/base/1", "x"}, []string{"pg/base/2", "y"},
 		},
@@ -166,4 +179,18 @@ func TestCachesNeverBlockAMerge(t *testing.T) {
 	require.Empty(t, conflictsOf(done))
 	require.Equal(t, "ours", get(a, "target/debug/app"))
 	require.ElementsMatch(t, []string{"kept", "new-1.dist-info"}, namesIn(a, site))
+}
+
+func TestOnlyAToolsOwnDotCacheIsLeftOutOfAMerge(t *testing.T) {
+	f, a, _ := diverge(t, nil,
+		[]string{".cache/pip/x", "ours", "node_modules/.cache/x", "ours"},
+		[]string{".cache/poetry/x", "theirs", "node_modules/.cache/x", "theirs"})
+	require.True(t, f.merge("b", "a", MergeOptions{}).Merged)
+	require.Equal(t, []string{"theirs", "ours"}, []string{get(a, ".cache/poetry/x"), get(a, "node_modules/.cache/x")})
+}
+
+func TestAConflictSaysThatAFileWasRenamed(t *testing.T) {
+	f, a, _ := diverge(t, []string{"old", "1"}, nil, []string{"old", "2"})
+	require.NoError(t, a.Rename(Root, "old", Root, "new", RenameReplace))
+	require.Equal(t, `a has it under the name "new"`, f.merge("b", "a", MergeOptions{}).Conflicts[0].Why)
 }

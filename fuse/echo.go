@@ -1,6 +1,8 @@
 package fuse
 
 import (
+	"context"
+	"crypto/rand"
 	"errors"
 	"log/slog"
 	"sync"
@@ -21,7 +23,12 @@ const (
 	maxEchoes = 1 << 18
 	// childLinger is how long the child waits for another change.
 	childLinger = 10 * time.Second
+	// echoPatience is how long an unmount waits for the child.
+	echoPatience = 5 * time.Second
 )
+
+// anyChange stands for changes that were too many to list, or that came while the mount had no connection.
+var anyChange = vfs.Notice{}
 
 // echo raises the events for one mount's changes, in the background.
 type echo struct {
@@ -51,7 +58,10 @@ func (e *echo) add(notices []vfs.Notice) {
 	if e.queued == nil {
 		e.queued = map[vfs.Notice]struct{}{}
 	}
-	for _, n := range notices[:min(len(notices), maxEchoes-len(e.queued))] {
+	for _, n := range notices {
+		if len(e.queued) >= maxEchoes {
+			n = anyChange
+		}
 		e.queued[n] = struct{}{}
 	}
 	e.lastQueued = time.Now()
@@ -107,12 +117,9 @@ func (e *echo) raise(ev *event) (err error) {
 		return errEchoPaused
 	}
 	if e.child == nil {
-		if e.child, err = inotify.StartChild(); err != nil {
-			e.child = nil
+		if err := e.startChild(ev.Call); err != nil {
 			return err
 		}
-		e.childPID.Store(e.child.PID())
-		e.linger = time.AfterFunc(childLinger, e.stopChild)
 	}
 	e.linger.Reset(childLinger)
 	e.current.Store(ev)
@@ -123,6 +130,26 @@ func (e *echo) raise(ev *event) (err error) {
 	}
 	e.stopIdleChild()
 	return err
+}
+
+// startChild needs childMu. It makes sure that the handler knows the child's requests, which have other process ids if
+// the mount was made in another PID namespace. They would then have their real effects.
+func (e *echo) startChild(next inotify.Call) error {
+	child, err := inotify.StartChild()
+	if err != nil {
+		return err
+	}
+	e.child, e.linger = child, time.AfterFunc(childLinger, e.stopChild)
+	e.childPID.Store(child.PID())
+	next.Action, next.Path = inotify.LookUp, rand.Text()
+	probe := &event{Call: next, name: vfs.Notice{Ino: vfs.Root, Name: next.Path}}
+	e.current.Store(probe)
+	defer e.current.Store(nil)
+	if err := child.Make(probe.Call); !probe.answered.Load() {
+		e.stopIdleChild()
+		return errors.Join(errors.New("the mount cannot tell this process's child from other programs"), err)
+	}
+	return nil
 }
 
 // call tries a removal again if some program has meanwhile made the kernel cache that the name is missing.
@@ -160,12 +187,22 @@ func (e *echo) stopIdleChild() {
 	}
 }
 
-// pause returns once there is no child. The mount must be answering requests.
-func (e *echo) pause() {
+// pause returns once there is no child, which may have to wait for the server, or once ctx has ended.
+func (e *echo) pause(ctx context.Context) error {
 	e.mu.Lock()
 	e.paused = true
 	e.mu.Unlock()
-	e.stopChild()
+	stopped := make(chan struct{})
+	go func() {
+		e.stopChild()
+		close(stopped)
+	}()
+	select {
+	case <-stopped:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }
 
 func (e *echo) resume() {

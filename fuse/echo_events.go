@@ -6,9 +6,12 @@ import (
 	"maps"
 	"path"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
+
+	"github.com/moby/sys/mountinfo"
 
 	"github.com/coppicefs/coppice/internal/host/inotify"
 	"github.com/coppicefs/coppice/vfs"
@@ -22,8 +25,10 @@ type event struct {
 	// name is the one that a creation or a removal is about, and answered is set once the child has made or removed it.
 	name     vfs.Notice
 	answered atomic.Bool
-	// gone is set to remove a watched file that has no name any more, so that the file's own watchers hear of it.
+	// gone is set to remove a watched file that has no name any more, so that the file's own watchers hear of it. With
+	// inGone, it is a watched directory that has none, and what is removed is one of its entries.
 	gone       vfs.Ino
+	inGone     bool
 	generation uint32
 }
 
@@ -38,11 +43,20 @@ func (e *echo) eventsFor(notices map[vfs.Notice]struct{}, watched inotify.Watche
 		return found
 	}
 	inodes, names := map[vfs.Ino]bool{}, []vfs.Notice(nil)
+	_, all := notices[anyChange]
+	if all {
+		delete(notices, anyChange)
+		e.addWatched(inodes, watched)
+	}
 	for n := range notices {
 		inodes[n.Ino] = true
 		if n.Name != "" && isWatched(n.Ino) {
 			names = append(names, n)
 		}
+	}
+	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(e.mount.Dir()))
+	if err != nil {
+		return nil, err
 	}
 	paths, err := e.pathsOf(slices.Sorted(maps.Keys(inodes)))
 	if err != nil {
@@ -50,12 +64,17 @@ func (e *echo) eventsFor(notices map[vfs.Notice]struct{}, watched inotify.Watche
 	}
 	var events []*event
 	for _, n := range names {
+		if len(paths[n.Ino]) == 0 && !vfs.IsVirtual(n.Ino) {
+			events = append(events, e.goneEntryEvent(n, watched[uint64(n.Ino)]))
+		}
 		for _, dir := range paths[n.Ino] {
 			ev, err := e.nameEvent(n, path.Join(dir.Path, n.Name))
 			if err != nil {
 				return nil, err
 			}
-			events = append(events, ev)
+			if !holdsMount(path.Join(e.mount.Dir(), ev.Path), mounts) {
+				events = append(events, ev)
+			}
 		}
 	}
 	for ino := range inodes {
@@ -63,7 +82,7 @@ func (e *echo) eventsFor(notices map[vfs.Notice]struct{}, watched inotify.Watche
 			return !isWatched(ino) && !isWatched(p.Dir)
 		})
 		if len(heard) > 0 {
-			events = append(events, e.writeEvents(ino, heard)...)
+			events = append(events, e.writeEvents(ino, heard, all)...)
 		} else if isWatched(ino) && !e.dirs.has(ino) && !vfs.IsVirtual(ino) {
 			events = append(events, goneEvent(ino, watched[uint64(ino)]))
 		}
@@ -72,6 +91,31 @@ func (e *echo) eventsFor(notices map[vfs.Notice]struct{}, watched inotify.Watche
 		return cmp.Or(cmp.Compare(a.phase(), b.phase()), cmp.Compare(a.Path, b.Path))
 	})
 	return events, nil
+}
+
+// addWatched adds each inode that is watched, or is in a directory that is.
+func (e *echo) addWatched(inodes map[vfs.Ino]bool, watched inotify.Watched) {
+	const pageSize = 1024
+	for ino := range watched {
+		if vfs.IsVirtual(vfs.Ino(ino)) {
+			continue
+		}
+		inodes[vfs.Ino(ino)] = true
+		for after := vfs.Cookie(0); len(inodes) < maxEchoes; {
+			page, err := e.mount.fs.ReadDirPage(vfs.Ino(ino), after, pageSize, false)
+			if err != nil || len(page.Entries) == 0 { // It may be a file, or have gone.
+				break
+			}
+			for _, entry := range page.Entries {
+				inodes[entry.Ino], after = true, entry.Cookie
+			}
+		}
+	}
+}
+
+// holdsMount is true of a path that cannot be echoed, since the kernel would detach what is mounted at or below it.
+func holdsMount(at string, mounts []*mountinfo.Info) bool {
+	return slices.ContainsFunc(mounts, func(m *mountinfo.Info) bool { return strings.HasPrefix(m.Mountpoint+"/", at+"/") })
 }
 
 func (ev *event) phase() int {
@@ -117,9 +161,9 @@ func (e *echo) nameEvent(n vfs.Notice, at string) (*event, error) {
 }
 
 // writeEvents does not open a program for writing, which would keep it from being run at that moment.
-func (e *echo) writeEvents(ino vfs.Ino, paths []vfs.Path) (events []*event) {
+func (e *echo) writeEvents(ino vfs.Ino, paths []vfs.Path, dirsToo bool) (events []*event) {
 	attr, err := e.mount.fs.Stat(ino)
-	if err != nil || attr.IsDir() {
+	if err != nil || attr.IsDir() && !dirsToo {
 		return nil
 	}
 	action := inotify.Touch
@@ -137,9 +181,21 @@ const graveyard = ".coppice-removed"
 
 func goneEvent(ino vfs.Ino, generation uint32) *event {
 	return &event{
-		Call: inotify.Call{Action: inotify.Remove, Path: graveyard + "/file"}, name: vfs.Notice{Ino: vfs.Root, Name: graveyard},
+		Call: inotify.Call{Action: inotify.Remove, Path: graveyard + "/gone"},
+		name: vfs.Notice{Ino: vfs.Root, Name: graveyard},
 		gone: ino, generation: generation,
 	}
+}
+
+// goneEntryEvent leaves the directory itself alone. Once the kernel has seen that removed, nothing can be made in it,
+// even after a rollback has brought it back.
+func (e *echo) goneEntryEvent(entry vfs.Notice, generation uint32) *event {
+	ev := goneEvent(entry.Ino, generation)
+	ev.Path, ev.inGone = path.Join(ev.Path, entry.Name), true
+	if e.dirs.wasDir(entry) {
+		ev.Action = inotify.RemoveDir
+	}
+	return ev
 }
 
 // dirNames remembers the directories that the kernel knows, since the event for a removal must say whether it was of
@@ -163,6 +219,16 @@ func (d *dirNames) note(parent vfs.Ino, name string, attr vfs.Attr) {
 	d.remove(attr.Ino)
 	at := vfs.Notice{Ino: parent, Name: name}
 	d.byIno[attr.Ino], d.byName[at] = at, attr.Ino
+}
+
+// rename follows a rename through the mount, after which the kernel does not ask for the new name.
+func (d *dirNames) rename(from, to vfs.Notice) {
+	d.mu.Lock()
+	ino := d.byName[from]
+	d.mu.Unlock()
+	if ino != 0 {
+		d.note(to.Ino, to.Name, vfs.Attr{Ino: ino, Mode: syscall.S_IFDIR})
+	}
 }
 
 func (d *dirNames) forget(ino vfs.Ino) {

@@ -50,7 +50,12 @@ func (h echoHandler) Lookup(
 	case ev == nil || !h.isChild(in):
 	case isPhantom(in.NodeId):
 		return h.lookUpGone(ev, out)
+	case ev.inGone && node(in) == ev.gone:
+		return h.fillPhantom(out, ev.Action == inotify.RemoveDir)
 	case ev.name != vfs.Notice{Ino: node(in), Name: name} || ev.answered.Load():
+	case ev.Action == inotify.LookUp:
+		h.answer()
+		return gofuse.ENOENT
 	case ev.isRemoval():
 		return h.fillPhantom(out, ev.Action == inotify.RemoveDir || ev.gone != 0)
 	default:
@@ -65,7 +70,7 @@ func (h echoHandler) lookUpGone(ev *event, out *gofuse.EntryOut) gofuse.Status {
 	if ev.gone == 0 || err == nil && attr.Links > 0 {
 		return gofuse.EBUSY
 	}
-	h.fillPhantom(out, false)
+	h.fillPhantom(out, ev.inGone)
 	if err == nil { // Somebody still has it open.
 		attr.Links = 1
 		fillAttr(&out.Attr, attr)
@@ -73,6 +78,18 @@ func (h echoHandler) lookUpGone(ev *event, out *gofuse.EntryOut) gofuse.Status {
 	out.NodeId, out.Ino, out.Generation = uint64(ev.gone), uint64(ev.gone), uint64(ev.generation)
 	out.SetAttrTimeout(0)
 	return gofuse.OK
+}
+
+// GetAttr lets the child into a directory that has gone.
+func (h echoHandler) GetAttr(cancel <-chan struct{}, in *gofuse.GetAttrIn, out *gofuse.AttrOut) gofuse.Status {
+	ev := h.echo.current.Load()
+	if ev == nil || !ev.inGone || node(&in.InHeader) != ev.gone || !h.isChild(&in.InHeader) {
+		return h.handler.GetAttr(cancel, in, out)
+	}
+	var entry gofuse.EntryOut
+	status := h.lookUpGone(ev, &entry)
+	*out = gofuse.AttrOut{Attr: entry.Attr}
+	return status
 }
 
 // answer ends the child's pretence that a name is free, or exists.

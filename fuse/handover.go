@@ -55,9 +55,9 @@ type ReportState struct {
 // Suspend stops taking requests, and returns once the session has none in progress. If it fails, the mount goes on.
 // Otherwise the caller must call Resume or Release.
 func (m *Mount) Suspend(ctx context.Context) error {
-	m.echo.pause() // The next process would take its requests for real ones.
+	err := m.echo.pause(ctx) // The next process would take its requests for real ones.
 	m.loop.gate.close()
-	if err := m.loop.drain(ctx); err != nil {
+	if err = cmp.Or(err, m.loop.drain(ctx)); err != nil {
 		m.Resume()
 		return fmt.Errorf("some calls are still waiting for their server: %w", err)
 	}

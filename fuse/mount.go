@@ -198,7 +198,9 @@ func (m *Mount) Unmount(force bool) error {
 		// Unmounting by name would remove the other mount.
 		return m.finish()
 	}
-	m.echo.pause() // It would keep the mount busy.
+	ctx, cancel := context.WithTimeout(context.Background(), echoPatience)
+	defer cancel()
+	_ = m.echo.pause(ctx) // If it fails, the child keeps the mount busy, as any other program would.
 	defer m.echo.resume()
 	err = mountpoint.Unmount(own.Mountpoint, false)
 	isCutOff := errors.Is(err, vfs.ErrBusy) && force

@@ -112,7 +112,11 @@ func (h *handler) Rename(_ <-chan struct{}, in *gofuse.RenameIn, from, to string
 	if !ok {
 		return gofuse.EINVAL
 	}
-	return h.status(h.fs.Rename(node(&in.InHeader), from, vfs.Ino(in.Newdir), to, mode))
+	err := h.fs.Rename(node(&in.InHeader), from, vfs.Ino(in.Newdir), to, mode)
+	if err == nil {
+		h.echo.dirs.rename(vfs.Notice{Ino: node(&in.InHeader), Name: from}, vfs.Notice{Ino: vfs.Ino(in.Newdir), Name: to})
+	}
+	return h.status(err)
 }
 
 // OpenDir answers ENOSYS if it can, which makes the kernel open directories by itself and cache their listings. That

@@ -81,7 +81,8 @@ type Cache interface {
 // guard against changes that it may have missed.
 type Listener interface {
 	Cache
-	// Changed follows the invalidations of its notices, none of which is zero. It must not wait.
+	// Changed follows the invalidations of its notices. A zero notice means that anything may have changed. It must
+	// not wait.
 	Changed(notices []Notice)
 }
 

@@ -33,7 +33,7 @@ type readFileOutput struct {
 
 func (a *app) readFileTool(ctx context.Context, in readFileInput) (any, error) {
 	stream, err := a.client.ReadFile(ctx,
-		&coppicev1.ReadFileRequest{Ref: in.Ref, Path: []byte(in.Path), Offset: in.Offset, Length: maxTextBytes})
+		&coppicev1.ReadFileRequest{Ref: in.Ref, Path: []byte(pathOnDisk(in.Path)), Offset: in.Offset, Length: maxTextBytes})
 	if err != nil {
 		return nil, err
 	}
@@ -84,7 +84,7 @@ var typeNames = map[uint32]string{syscall.S_IFREG: "file", syscall.S_IFDIR: "dir
 
 func (a *app) listFilesTool(ctx context.Context, in listFilesInput) (any, error) {
 	stream, err := a.client.ListFiles(ctx,
-		&coppicev1.ListFilesRequest{Ref: in.Ref, Path: []byte(in.Path), Limit: maxItems, Cursor: in.Cursor})
+		&coppicev1.ListFilesRequest{Ref: in.Ref, Path: []byte(pathOnDisk(in.Path)), Limit: maxItems, Cursor: in.Cursor})
 	if err != nil {
 		return nil, err
 	}
@@ -115,7 +115,7 @@ type searchFilesInput struct {
 
 func (a *app) searchFilesTool(ctx context.Context, in searchFilesInput) (any, error) {
 	response, err := a.client.SearchFiles(ctx, &coppicev1.SearchFilesRequest{
-		Ref: in.Ref, Path: []byte(in.Path), Pattern: in.Pattern, Glob: in.Glob, All: in.All,
+		Ref: in.Ref, Path: []byte(pathOnDisk(in.Path)), Pattern: in.Pattern, Glob: in.Glob, All: in.All,
 		Limit: maxItems, Cursor: in.Cursor,
 	})
 	type match struct {
@@ -159,7 +159,7 @@ func (a *app) writeFileTool(ctx context.Context, in writeFileInput) (any, error)
 	if err != nil {
 		return nil, err
 	}
-	next := &coppicev1.WriteFileRequest{Disk: in.Disk, Path: []byte(in.Path), Size: int64(len(content))}
+	next := &coppicev1.WriteFileRequest{Disk: in.Disk, Path: []byte(pathOnDisk(in.Path)), Size: int64(len(content))}
 	for {
 		n := min(len(content), messageBytes)
 		next.Data, next.End, content = content[:n], n == len(content), content[n:]
@@ -181,6 +181,6 @@ type removeFileInput struct {
 }
 
 func (a *app) removeFileTool(ctx context.Context, in removeFileInput) (any, error) {
-	_, err := a.client.RemoveFile(ctx, &coppicev1.RemoveFileRequest{Disk: in.Disk, Path: []byte(in.Path)})
+	_, err := a.client.RemoveFile(ctx, &coppicev1.RemoveFileRequest{Disk: in.Disk, Path: []byte(pathOnDisk(in.Path))})
 	return map[string]string{"removed": in.Path}, err
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -32,6 +33,7 @@ func (a *app) run() *cobra.Command {
 		Long: `Runs a command in a directory where it alone sees REF. By default that is the path at which the disk's
 origin is, or last was, mounted. So virtual environments, git worktrees, build caches and absolute links
 work unchanged, and reach the branch and not its parent. Any number of branches can run at one path.
+The command starts in the current directory if that is under the path, and otherwise at the path.
 
 The command has the terminal, and its exit status is passed on. The status is 125 if the view cannot be
 made, or if its writes are not durable. When the command ends, or this process is killed, so are any
@@ -89,7 +91,8 @@ func (a *app) runInView(ctx context.Context, ref string, command []string, flags
 	}
 	processes.SpareOthers(cmd) // Mounting may have started the host's daemon.
 	var status syscall.WaitStatus
-	if err = show(private.View{Source: mount.Dir, Dir: mount.View.At}); err == nil {
+	view := private.View{Source: mount.Dir, Dir: mount.View.At, WorkingDir: workingDirIn(mount.View.At)}
+	if err = show(view); err == nil {
 		status = processes.Await(cmd)
 	}
 	err = errors.Join(err, processes.KillSurvivors(), mount.Unmount(ctx, true))
@@ -99,10 +102,22 @@ func (a *app) runInView(ctx context.Context, ref string, command []string, flags
 	return status.ExitStatus(), err
 }
 
+// workingDirIn returns the current directory if that is under a view's, and otherwise the view's own.
+func workingDirIn(view string) string {
+	if current, _ := syscall.Getwd(); strings.HasPrefix(current, view+"/") {
+		return current
+	}
+	return view
+}
+
 func (a *app) mountView(ctx context.Context, ref string, flags runFlags) (mountd.Record, error) {
 	home, err := a.home(ctx, ref)
 	if err != nil {
 		return mountd.Record{}, err
+	}
+	if flags.at == "" && home.GetDir() != "" && !isHome(home.GetDir()) {
+		return mountd.Record{}, fmt.Errorf("%s would hide what this machine has at %s; choose a directory with --at",
+			ref, quotePath(home.GetDir()))
 	}
 	at, err := viewDir(ref, cmp.Or(flags.at, home.GetDir()))
 	if err != nil {
@@ -126,6 +141,12 @@ func (a *app) mountView(ctx context.Context, ref string, flags runFlags) (mountd
 func (a *app) home(ctx context.Context, ref string) (*coppicev1.GetHomeResponse, error) {
 	host, _ := os.Hostname() // Without a name, a mount on any host will do.
 	return a.client.GetHome(ctx, &coppicev1.GetHomeRequest{Ref: ref, Host: host})
+}
+
+// isHome reports whether a disk is, or could be, mounted at a directory. Any writer of a disk can claim any home.
+func isHome(dir string) bool {
+	_, isMounted, _ := mountpoint.Identify(dir)
+	return isMounted || mountpoint.Check(dir) == nil
 }
 
 // viewDir makes the directory at which a command is to see a ref, if that is missing.

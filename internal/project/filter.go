@@ -61,7 +61,8 @@ func (f *Filter) matches(in *filteredDir, name string, n advice.Node) bool {
 // LooksGenerated reports whether a path's names alone show it to be in .git, an installed package or a cache.
 func LooksGenerated(path string) bool {
 	return slices.ContainsFunc(strings.Split(path, "/"), func(name string) bool {
-		return name == gitDirName || name == nodeModules || isPipSite(name) || isCache(name, advice.Node{})
+		return name == gitDirName || name == nodeModules || name == ".cache" || isPipSite(name) ||
+			isCache(name, advice.Node{})
 	})
 }
 

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/bmatcuk/doublestar/v4"
+
 	"github.com/coppicefs/coppice/internal/disk/advice"
 	"github.com/coppicefs/coppice/internal/project/gitfiles"
 )
@@ -20,13 +22,11 @@ func isGitDir(dir advice.Node) bool {
 	return dir.Has("HEAD") && dir.Has("objects") && dir.Has("refs")
 }
 
-// isWorktreeDir is true of the directory in which a repository keeps the state of one more working tree.
-func isWorktreeDir(dir advice.Node) bool { return hasAll(dir, "commondir", "gitdir", "HEAD") }
-
-// independentPaths are the parts of a git directory that do not depend on what is checked out.
-var independentPaths = []string{
-	"branches", "config", "description", "hooks", "info/attributes", "info/exclude", "lfs", "modules", "rr-cache",
-	"worktrees",
+// checkoutFiles match the parts of a git directory that say what is checked out, or belong to a command in progress.
+var checkoutFiles = []string{
+	"*HEAD", "*MSG", "AUTO_MERGE", "BISECT_*", "MERGE_*", "fsmonitor*", "gc.*", "gitk.cache", "index",
+	"info/refs", "info/sparse-checkout", "logs", "packed-refs", "rebase-*", "refs", "reftable", "sequencer",
+	"sharedindex.*",
 }
 
 func adviseOnRepository(at advice.Place) advice.Advice {
@@ -35,13 +35,10 @@ func adviseOnRepository(at advice.Place) advice.Advice {
 	}
 	base, ours, theirs := readRefs(at.Base), readRefs(at.Ours), readRefs(at.Theirs)
 	if maps.Equal(base, ours) && stagesTheSame(at.Base, at.Ours) {
-		return advice.Advice{Rule: advice.ByName, Below: gitRules(advice.TakeTheirs)}
+		return checkingOut(at, advice.TakeTheirs)
 	}
-	a := advice.Advice{Rule: advice.ByName, Below: gitRules(advice.KeepOurs), Files: map[string]string{}}
-	keepTheirCommits(&a, at.Source, base, ours, theirs)
-	if shallow, grown := shallowOfBoth(at); grown {
-		a.Files["shallow"] = shallow
-	}
+	a := checkingOut(at, advice.KeepOurs)
+	keepTheirCommits(&a, at, base, ours, theirs)
 	return a
 }
 
@@ -50,9 +47,9 @@ func adviseOnReftable(at advice.Place) advice.Advice {
 	tables := func(dir advice.Node) string { return dir.Find("reftable/tables.list").Text(maxRefFileBytes) }
 	switch {
 	case tables(at.Theirs) == tables(at.Base):
-		return advice.Advice{Rule: advice.ByName, Below: gitRules(advice.KeepOurs)}
+		return checkingOut(at, advice.KeepOurs)
 	case tables(at.Ours) == tables(at.Base) && stagesTheSame(at.Base, at.Ours):
-		return advice.Advice{Rule: advice.ByName, Below: gitRules(advice.TakeTheirs)}
+		return checkingOut(at, advice.TakeTheirs)
 	}
 	return advice.Advice{
 		Rule: advice.Whole,
@@ -60,23 +57,41 @@ func adviseOnReftable(at advice.Place) advice.Advice {
 	}
 }
 
-// gitRules returns the rules of a git directory, given that of what is checked out.
-func gitRules(checkedOut advice.Rule) func(string) advice.Rule {
-	return func(path string) advice.Rule {
+// checkingOut returns the advice for a git directory, given the rule for what is checked out in its working trees.
+func checkingOut(at advice.Place, checkout advice.Rule) advice.Advice {
+	a := advice.Advice{Rule: advice.ByName, Files: map[string]string{}}
+	shallow, config := mergeShallow(at, a.Files), mergeConfig(at, a.Files)
+	a.Below = func(name string) advice.Rule {
+		matches := func(pattern string) bool { return doublestar.MatchUnvalidated(pattern, name) }
 		switch {
-		case path == "objects": // One side may have pruned an object that the other's commits need.
+		case name == "objects": // One side may have pruned an object that the other's commits need.
 			return advice.Union
-		case path == "info":
+		case name == "info" || name == "worktrees":
 			return advice.ByName
-		case slices.Contains(independentPaths, path):
-			return advice.Usual
+		case name == "shallow":
+			return shallow
+		case name == "config":
+			return config
+		case matches("*.lock"): // One of theirs would stop every command.
+			return advice.KeepOurs
+		case slices.ContainsFunc(checkoutFiles, matches),
+			matches("worktrees/*") && at.Ours.Find(name).IsDir() && at.Theirs.Find(name).IsDir():
+			return checkout
 		}
-		return checkedOut
+		return advice.Usual
 	}
+	return a
 }
 
-// stagesTheSame reports whether two indexes differ at most in the file times that "git status" stores there.
+// stagesTheSame reports whether two git directories have the same changes staged, in each working tree of the first.
 func stagesTheSame(a, b advice.Node) bool {
+	return hasSameIndex(a, b) && !slices.ContainsFunc(a.Find("worktrees").Names(), func(name string) bool {
+		return !hasSameIndex(a.Find("worktrees/"+name), b.Find("worktrees/"+name))
+	})
+}
+
+// hasSameIndex disregards the file times that "git status" stores in an index.
+func hasSameIndex(a, b advice.Node) bool {
 	x, y := a.Find("index"), b.Find("index")
 	if !x.Exists() && !y.Exists() {
 		return true
@@ -86,15 +101,16 @@ func stagesTheSame(a, b advice.Node) bool {
 
 // keepTheirCommits adds a ref for each that they have made or moved. A new branch or tag keeps its name if that is
 // free. The rest go under refs/coppice.
-func keepTheirCommits(a *advice.Advice, source string, base, ours, theirs refs) {
-	taken, reached := ours.withFolders(), ours.targets()
+func keepTheirCommits(a *advice.Advice, at advice.Place, base, ours, theirs refs) {
+	source, taken, reached := at.Source, ours.withFolders(), ours.targets()
 	for _, name := range slices.Sorted(maps.Keys(theirs)) {
 		target := theirs[name]
 		if target == base[name] && ours[name] != "" || !isObjectID(target) || target == ours[name] {
 			continue
 		}
-		isNew := base[name] == "" && strings.HasPrefix(name, "refs/") && name != stashRef && taken.hasRoomFor(name)
-		if !isNew && (reached[target] || target == base[name]) {
+		isNew := base[name] == "" && strings.HasPrefix(name, "refs/") && name != stashRef && taken.hasRoomFor(name) &&
+			!at.Ours.Find(name).IsDir() // git may leave an empty folder behind.
+		if !isNew && (reached[target] && !strings.HasPrefix(name, "refs/tags/") || target == base[name]) {
 			continue
 		}
 		kept := name
@@ -112,11 +128,26 @@ func shortName(ref string) string {
 	return strings.NewReplacer("/", "-", "@{", "-", "}", "").Replace(ref)
 }
 
-// shallowOfBoth lists the commits whose parents either side lacks, and reports whether any are only in their list.
-func shallowOfBoth(at advice.Place) (text string, grown bool) {
-	commits := strings.Fields(at.Ours.Find("shallow").Text(maxRefFileBytes))
-	ours := len(commits)
-	commits = append(commits, strings.Fields(at.Theirs.Find("shallow").Text(maxRefFileBytes))...)
-	commits = slices.Compact(slices.Sorted(slices.Values(commits)))
-	return strings.Join(commits, "\n") + "\n", len(commits) > ours
+// mergeShallow returns the rule for the list of commits whose parents are missing, and adds the list to files if it is
+// neither side's. A commit that either side has taken off the list has its parents in the result.
+func mergeShallow(at advice.Place, files map[string]string) advice.Rule {
+	read := func(dir advice.Node) []string {
+		return slices.Sorted(strings.FieldsSeq(dir.Find("shallow").Text(maxRefFileBytes)))
+	}
+	has := func(list []string, commit string) bool {
+		_, found := slices.BinarySearch(list, commit)
+		return found
+	}
+	base, ours, theirs := read(at.Base), read(at.Ours), read(at.Theirs)
+	merged := slices.Compact(slices.Sorted(slices.Values(slices.Concat(ours, theirs))))
+	merged = slices.DeleteFunc(merged, func(commit string) bool {
+		return has(base, commit) && has(ours, commit) != has(theirs, commit)
+	})
+	if slices.Equal(merged, theirs) {
+		return advice.TakeTheirs
+	}
+	if len(merged) > 0 && !slices.Equal(merged, ours) {
+		files["shallow"] = strings.Join(merged, "\n") + "\n"
+	}
+	return advice.KeepOurs
 }

@@ -18,11 +18,12 @@ const (
 
 // gitScope is what applies to the names in one directory.
 type gitScope struct {
-	read       *gitTotals
-	repository *repository  // the innermost one, or nil
-	patterns   *patternFile // the innermost one, or nil
-	allIgnored bool
-	inGitDir   bool // The directory is a .git, or is in one.
+	read        *gitTotals
+	repository  *repository  // the innermost one, or nil
+	patterns    *patternFile // the innermost one, or nil
+	unmergeable *patternFile // the same, of .gitattributes
+	allIgnored  bool
+	inGitDir    bool // The directory is a .git, or is in one.
 }
 
 // gitTotals count what has been read from one state.
@@ -45,12 +46,16 @@ type patternFile struct {
 func (Advisor) NewScope() advice.Scope { return gitScope{read: &gitTotals{}} }
 
 func (s gitScope) Ignores(path string, isDir bool) bool {
-	if s.allIgnored {
-		return true
-	}
-	for file := s.patterns; file != nil; file = file.outer {
-		if ignored, matched := file.Match(relativeTo(file.dir, path), isDir); matched {
-			return ignored
+	return s.allIgnored || s.patterns.matches(path, isDir)
+}
+
+func (s gitScope) IsUnmergeable(path string) bool { return s.unmergeable.matches(path, false) }
+
+// matches asks the innermost file that has a pattern for a path.
+func (f *patternFile) matches(path string, isDir bool) bool {
+	for file := f; file != nil; file = file.outer {
+		if holds, matched := file.Match(relativeTo(file.dir, path), isDir); matched {
+			return holds
 		}
 	}
 	return false
@@ -73,31 +78,34 @@ func (s gitScope) Enter(dir advice.Node, path string) advice.Scope {
 	}
 	if gitDir := dir.Find(gitDirName); gitDir.Exists() { // No outer pattern applies in a repository.
 		s = gitScope{read: s.read, repository: &repository{top: path, gitDir: gitDir}}
-		s = s.withPatterns(gitDir.Find("info/exclude"), path)
+		s.patterns = s.read.add(nil, gitDir.Find("info/exclude"), path, gitfiles.ParsePatterns)
 	}
-	if s.allIgnored {
-		return s
-	}
-	return s.withPatterns(dir.Find(".gitignore"), path)
-}
-
-// withPatterns adds a file of patterns for a directory, if that file exists.
-func (s gitScope) withPatterns(file advice.Node, dir string) gitScope {
-	limit := int64(min(maxPatternFileBytes, maxPatternBytes-s.read.patternBytes))
-	if !file.IsFile() || file.Size > limit {
-		return s
-	}
-	s.read.patternBytes += int(file.Size)
-	added := &patternFile{Patterns: gitfiles.ParsePatterns(file.Text(limit)), dir: dir, outer: s.patterns}
-	added.inScope = len(added.Patterns)
-	if added.outer != nil {
-		added.inScope += added.outer.inScope
-	}
-	if added.inScope <= maxPatternsInScope && s.read.patterns+len(added.Patterns) <= maxPatterns {
-		s.read.patterns += len(added.Patterns)
-		s.patterns = added
+	s.unmergeable = s.read.add(s.unmergeable, dir.Find(".gitattributes"), path, gitfiles.ParseUnmergeable)
+	if !s.allIgnored {
+		s.patterns = s.read.add(s.patterns, dir.Find(".gitignore"), path, gitfiles.ParsePatterns)
 	}
 	return s
+}
+
+// add returns a directory's file of patterns, within some outer ones. If that file cannot be read, it returns those.
+func (t *gitTotals) add(
+	outer *patternFile, file advice.Node, dir string, parse func(string) gitfiles.Patterns,
+) *patternFile {
+	limit := int64(min(maxPatternFileBytes, maxPatternBytes-t.patternBytes))
+	if !file.IsFile() || file.Size > limit {
+		return outer
+	}
+	t.patternBytes += int(file.Size)
+	added := &patternFile{Patterns: parse(file.Text(limit)), dir: dir, outer: outer}
+	added.inScope = len(added.Patterns)
+	if outer != nil {
+		added.inScope += outer.inScope
+	}
+	if added.inScope > maxPatternsInScope || t.patterns+len(added.Patterns) > maxPatterns {
+		return outer
+	}
+	t.patterns += len(added.Patterns)
+	return added
 }
 
 func (s gitScope) Tracks(path string) bool {
@@ -109,5 +117,6 @@ func (s gitScope) Tracks(path string) bool {
 		repo.index = new(gitfiles.ReadIndex(repo.gitDir.Find("index").Open(), maxTrackedPaths-s.read.trackedPaths))
 		s.read.trackedPaths += repo.index.Len()
 	}
-	return repo.index.Has(relativeTo(repo.top, path))
+	name := relativeTo(repo.top, path)
+	return repo.index.Has(name) || repo.index.HasUnder(name)
 }

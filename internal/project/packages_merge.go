@@ -8,16 +8,16 @@ import (
 
 // adviseOnInstalls recognizes a directory of installed packages. If each side has installed something else there, no
 // resolver has checked the two sets together, and their files may even overlap. So the directory is one conflict.
-func adviseOnInstalls(at advice.Place) (a advice.Advice, recognized bool) {
+func adviseOnInstalls(at advice.Place, dir advice.Node) (a advice.Advice, recognized bool) {
 	var installed func(advice.Node) versions
 	switch {
 	case isPipSite(at.Name):
 		installed = pipVersions
 	case at.Name == nodeModules:
 		installed = npmContents
-	case at.Name == "dpkg" && at.Ours.Has("status"):
+	case at.Name == "dpkg" && dir.Has("status"):
 		installed = dpkgVersions
-	case isPythonEnvironment(at.Ours):
+	case isPythonEnvironment(dir):
 		installed = environmentContents
 	default:
 		return a, false

@@ -10,6 +10,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/coppicefs/coppice/internal/disk/advice"
 )
@@ -19,37 +20,48 @@ type Advisor struct{}
 
 // Advise is part of advice.Advisor.
 func (Advisor) Advise(at advice.Place) advice.Advice {
-	if at.Ours.IsDir() && at.Theirs.IsDir() {
-		if a, recognized := adviseOnDirectory(at); recognized {
-			return a
-		}
+	if a, recognized := adviseOnDirectory(at); recognized {
+		return a
 	}
-	if !isCache(at.Name, at.Ours) || !at.BothChanged() {
+	// Elsewhere .cache may hold what is not easily made again, such as poetry's virtual environments.
+	isToolCache := at.Name == ".cache" && at.DirName == nodeModules
+	if !isToolCache && !isCache(at.Name, at.Ours) || !at.BothChanged() || at.IsTracked() {
 		return advice.Advice{}
 	}
-	// Half of each side's cache might be invalid. Ours is safe, since merged sources are newer than all that it holds.
-	if at.Theirs.Exists() {
-		return advice.Advice{Rule: advice.KeepOurs}
+	if !at.Theirs.Exists() {
+		return advice.Advice{Rule: advice.TakeTheirs}
 	}
-	return advice.Advice{Rule: advice.TakeTheirs}
+	// Half of each side's cache might be invalid. Ours is safe, since merged sources are newer than all that it holds.
+	a := advice.Advice{Rule: advice.Either}
+	if !slices.Contains(cacheNames, at.Name) && at.Ours.Has(cacheTag) {
+		a.Notes = []string{"Both sides changed this cache, so the changes of " + at.Source + " are left out."}
+	}
+	return a
 }
 
+// adviseOnDirectory also keeps a directory whole if one side has removed it.
 func adviseOnDirectory(at advice.Place) (a advice.Advice, recognized bool) {
+	dir := at.Ours
+	if !dir.IsDir() {
+		dir = at.Theirs
+	}
 	switch {
+	case !dir.IsDir():
+		return a, false
 	case isGitDir(at.Ours) && isGitDir(at.Theirs):
 		if at.BothChanged() {
 			a = adviseOnRepository(at)
 		}
-	case isWorktreeDir(at.Ours):
+	case isGitDir(dir):
 		if at.BothChanged() {
-			a.Rule = advice.KeepOurs
+			a = advice.Advice{Rule: advice.Whole, Why: "it is a git repository on one side only"}
 		}
-	case isDatabaseDir(at.Ours):
+	case isDatabaseDir(dir):
 		if at.BothChanged() {
 			a = advice.Advice{Rule: advice.Whole, Why: "it is a database"}
 		}
 	default:
-		return adviseOnInstalls(at)
+		return adviseOnInstalls(at, dir)
 	}
 	return a, true
 }
@@ -57,10 +69,12 @@ func adviseOnDirectory(at advice.Place) (a advice.Advice, recognized bool) {
 // cacheTag marks a directory of files that can be made again, such as cargo's target. See bford.info/cachedir.
 const cacheTag = "CACHEDIR.TAG"
 
+const pythonCache = "__pycache__"
+
 var (
 	cacheNames = []string{
-		"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".coverage", ".eslintcache", ".stylelintcache",
-		".vite", ".vite-temp", ".parcel-cache", ".turbo", ".sass-cache", ".cache",
+		pythonCache, ".pytest_cache", ".mypy_cache", ".ruff_cache", ".coverage", ".eslintcache", ".stylelintcache",
+		".vite", ".vite-temp", ".parcel-cache", ".turbo", ".sass-cache",
 	}
 	cacheExtensions = []string{".pyc", ".tsbuildinfo"}
 )
@@ -69,6 +83,14 @@ func isCache(name string, n advice.Node) bool {
 	// Some tools put the tag in a virtual environment, whose packages are no cache.
 	return slices.Contains(cacheNames, name) || slices.Contains(cacheExtensions, path.Ext(name)) ||
 		n.Has(cacheTag) && !isPythonEnvironment(n)
+}
+
+// TimeStep is part of advice.Advisor. Python trusts a .pyc file that has its source's size, and its time in seconds.
+func (Advisor) TimeStep(dir advice.Place, name string) time.Duration {
+	if path.Ext(name) == ".py" && (dir.Ours.Has(pythonCache) || dir.Theirs.Has(pythonCache)) {
+		return time.Second
+	}
+	return 0
 }
 
 // databaseMarks are names that mark the directory of PostgreSQL, MySQL, MongoDB, LMDB, or LevelDB and its relatives.
@@ -95,7 +117,11 @@ func (Advisor) Group(dir advice.Place, name string) []string {
 			database = stem
 		}
 	}
-	if !dir.Ours.Has(database) {
+	holder := dir.Ours
+	if !holder.Has(database) {
+		holder = dir.Theirs
+	}
+	if !holder.Has(database) {
 		return nil
 	}
 	group, hasLog := []string{database}, database != name
@@ -103,7 +129,7 @@ func (Advisor) Group(dir advice.Place, name string) []string {
 		group = append(group, database+suffix)
 		hasLog = hasLog || dir.Ours.Has(database+suffix) || dir.Theirs.Has(database+suffix)
 	}
-	if !hasLog || !isDatabaseFile(dir.Ours.Find(database)) {
+	if !hasLog || !isDatabaseFile(holder.Find(database)) {
 		return nil
 	}
 	return group

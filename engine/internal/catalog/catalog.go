@@ -69,6 +69,8 @@ type Catalog struct {
 	Config
 	Parts
 
+	measuredAt atomic.Pointer[time.Time] // when a Stale measurement of space last made a commit
+
 	// The fields below are guarded by the volumes' barrier, held exclusively, or by the shared barrier together with
 	// mu. So a checkpoint can add itself under mu, and need not stop other disks' users while it appends its op.
 	mu         lockorder.RWMutex[lockorder.Catalog]

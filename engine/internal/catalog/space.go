@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/auth"
 	"github.com/coppicefs/coppice/engine/internal/index"
@@ -32,6 +33,8 @@ type Space struct {
 type SpaceOptions struct {
 	// Disk limits the result to one disk and its checkpoints.
 	Disk string
+	// Stale allows the latest changes to be left out, if another Stale call has just paid for a commit.
+	Stale bool
 	// Select, if it is set, is given all that would be measured, and returns the part that is wanted.
 	Select func([]Space) []Space
 }
@@ -54,10 +57,7 @@ func (c *Catalog) Space(ctx context.Context, caller *auth.Caller, opts SpaceOpti
 		return nil, err
 	}
 	defer done()
-	for _, disk := range disks {
-		_ = disk.Leases.Drain(ctx) // A client that does not answer has its last writes left out.
-	}
-	commit, err := c.Store.CountReferences()
+	commit, err := c.commitToMeasure(ctx, disks, opts.Stale)
 	if err != nil {
 		return nil, err
 	}
@@ -67,6 +67,22 @@ func (c *Catalog) Space(ctx context.Context, caller *auth.Caller, opts SpaceOpti
 		return spaces, nil
 	}
 	return spaces, err
+}
+
+// commitToMeasure returns a commit with all the changes to some disks, unless it may be stale.
+func (c *Catalog) commitToMeasure(ctx context.Context, disks []*Entry, mayBeStale bool) (*index.Snapshot, error) {
+	const staleFor = 5 * time.Second
+	if mayBeStale {
+		now := time.Now()
+		if last := c.measuredAt.Load(); last != nil && now.Sub(*last) < staleFor {
+			return c.Store.LastCommit()
+		}
+		c.measuredAt.Store(&now)
+	}
+	for _, disk := range disks {
+		_ = disk.Leases.Drain(ctx) // A client that does not answer has its last writes left out.
+	}
+	return c.Store.CountReferences()
 }
 
 // spacesOf lists what is to be measured, and the disks among that which can be written.

@@ -1,9 +1,11 @@
 package compare
 
 import (
+	"fmt"
 	"maps"
 	"path"
 	"slices"
+	"syscall"
 
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -68,6 +70,34 @@ func (m *merger) conflict(at position, why string) bool {
 	}
 	m.Conflicts = append(m.Conflicts, c)
 	return c.Winner == Theirs
+}
+
+// explain says what keeps a file from being merged, if a user would expect it to be.
+func (m *merger) explain(at position) (string, error) {
+	switch {
+	case at.base.Type() != syscall.S_IFREG:
+		return "", nil
+	case !at.ours.exists():
+		return renameOf(at.base, m.Base, m.Ours, m.OurName)
+	case !at.theirs.exists():
+		return renameOf(at.base, m.Base, m.Theirs, m.TheirName)
+	case max(at.base.Size, at.ours.Size, at.theirs.Size) > MaxMergedSize:
+		return fmt.Sprintf("files over %d MiB are not merged by line", MaxMergedSize>>20), nil
+	}
+	return "", nil
+}
+
+// renameOf says what a side has renamed a file of the base to, if it still has that very inode.
+func renameOf(file node, base, side *State, sideName string) (string, error) {
+	now, err := base.counterpart(file.Ino, side)
+	if now == 0 || err != nil {
+		return "", err
+	}
+	names, err := side.dentries(now)
+	if len(names) != 1 || err != nil {
+		return "", err
+	}
+	return fmt.Sprintf("%s has it under the name %q", sideName, names[0].Name), nil
 }
 
 func conflictAt(at position) Conflict {

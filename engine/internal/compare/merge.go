@@ -79,8 +79,8 @@ type merger struct {
 	groups   map[filesys.Dentry]bool // by our directory and first name; true if the group has been decided as one
 	chosen   map[string]bool         // the paths of Choices that have decided a conflict
 
-	theirRoles   roleFinder
-	bringsOutput bool // A step takes a file of theirs that is not a source.
+	ourRoles, theirRoles roleFinder
+	bringsOutput         bool // A step takes a file of theirs that is not a source.
 }
 
 // Plan works out a merge. It costs what theirs has changed, and if they removed a directory, what ours has too.
@@ -94,6 +94,7 @@ func (h Host) Plan(merge Merge) (*Plan, error) {
 		toRemove: map[ino]bool{}, movedDirs: map[ino]bool{},
 		inodeFor: map[ino]*ino{}, used: map[ino]bool{}, namesLost: map[ino]uint32{},
 		removed: map[filesys.Dentry]PlannedChange{}, resolved: map[*Path]node{},
+		ourRoles:   roleFinder{state: merge.Ours, advisor: h.Advisor},
 		theirRoles: roleFinder{state: merge.Theirs, advisor: h.Advisor},
 		combined:   map[ino]*combination{}, groups: map[filesys.Dentry]bool{}, chosen: map[string]bool{},
 		theirChanges: &pair{Host: h, a: merge.Base, b: merge.Theirs},
@@ -277,8 +278,11 @@ func (m *merger) resolveBothChanged(at position) (remains bool, err error) {
 		m.Agreed = true
 		return at.ours.exists(), nil
 	}
-	theirsWins := m.conflict(at, "")
-	if !theirsWins {
+	why, err := m.explain(at)
+	if err != nil {
+		return false, err
+	}
+	if theirsWins := m.conflict(at, why); !theirsWins {
 		return at.ours.exists(), nil
 	}
 	return false, m.take(at)

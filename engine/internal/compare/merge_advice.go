@@ -20,9 +20,10 @@ type Note struct {
 }
 
 func (m *merger) placeOf(at position) advice.Place {
-	_, name := at.path.Split()
+	dir, name := at.path.Split()
+	_, dirName := dir.Split()
 	return advice.Place{
-		Name: name, Source: m.TheirName, Base: m.Base.Tree().Node(at.base.Attr),
+		Name: name, DirName: dirName, Source: m.TheirName, Base: m.Base.Tree().Node(at.base.Attr),
 		Ours: m.Ours.Tree().Node(at.ours.Attr), Theirs: m.Theirs.Tree().Node(at.theirs.Attr),
 	}
 }
@@ -41,8 +42,26 @@ func (m *merger) advise(at position) (_ advice.Advice, err error) {
 		both, err = m.bothChanged(at)
 		return both
 	}
+	place.IsTracked = func() (tracked bool) {
+		tracked, err = m.eitherSays(at, advice.Scope.Tracks)
+		return tracked
+	}
 	advised := m.Advisor.Advise(place)
 	return advised, cmp.Or(err, m.adviceErr())
+}
+
+// eitherSays asks each side's version control about a position, if that side has anything there.
+func (m *merger) eitherSays(at position, ask func(advice.Scope, string) bool) (bool, error) {
+	for roles, n := range map[*roleFinder]node{&m.ourRoles: at.ours, &m.theirRoles: at.theirs} {
+		if !n.exists() || at.path == nil {
+			continue
+		}
+		scope, name, err := roles.scopeOf(n.Dentry)
+		if err != nil || scope != nil && ask(scope, name) {
+			return true, cmp.Or(err, m.adviceErr())
+		}
+	}
+	return false, m.adviceErr()
 }
 
 // bothChanged reports whether each side has changed any of some positions.
@@ -68,18 +87,25 @@ func (m *merger) bothChanged(positions ...position) (bool, error) {
 // follow is decide for a position that has a rule other than the usual one.
 func (m *merger) follow(at position, advised advice.Advice) (remains bool, err error) {
 	m.Agreed = true // The base must move even if ours stays as it is.
+	if choice := m.choiceAt(at.path); choice != "" && advised.Rule == advice.Either {
+		m.chosen[choice] = true
+		if m.At[choice] == Theirs {
+			return false, m.mirror(at)
+		}
+	}
+	for _, text := range advised.Notes {
+		m.Notes = append(m.Notes, Note{at.path, text})
+	}
 	switch advised.Rule {
-	case advice.KeepOurs:
+	case advice.KeepOurs, advice.Either:
 		return at.ours.exists(), nil
 	case advice.TakeTheirs:
 		return false, m.mirror(at)
 	case advice.Whole:
-		return true, m.decideAsOne(advised.Why, at)
+		taken, err := m.decideAsOne(advised.Why, at)
+		return at.ours.exists() && !taken, err
 	}
 	m.inodesRead[at.ours.Ino] = true
-	for _, text := range advised.Notes {
-		m.Notes = append(m.Notes, Note{at.path, text})
-	}
 	for _, name := range slices.Sorted(maps.Keys(advised.Files)) {
 		if err := m.writeFile(at, name, advised.Files[name]); err != nil {
 			return true, err
@@ -96,6 +122,8 @@ func (m *merger) followBelow(dir position, relative string, advised advice.Advic
 		case rule == advice.KeepOurs:
 		case rule == advice.TakeTheirs:
 			err = m.mirror(at)
+		case rule == advice.Whole:
+			_, err = m.decideAsOne("", at)
 		case rule == advice.Union:
 			err = m.union(at)
 		case rule == advice.ByName && at.ours.IsDir() && at.theirs.IsDir():
@@ -149,26 +177,26 @@ func (m *merger) union(at position) error {
 	return nil
 }
 
-// decideAsOne plans some positions as one conflict, which goes by the first one's path.
-func (m *merger) decideAsOne(why string, positions ...position) error {
+// decideAsOne plans some positions as one conflict, which goes by the first one's path. It reports whether theirs wins.
+func (m *merger) decideAsOne(why string, positions ...position) (taken bool, err error) {
 	allAlike := true
 	for _, at := range positions {
 		alike, err := m.sides.alike(at.ours, at.theirs)
 		if err != nil {
-			return err
+			return false, err
 		}
 		allAlike = allAlike && alike
 	}
 	m.Agreed = true
 	if allAlike || !m.conflict(positions[0], why) {
-		return nil
+		return false, nil
 	}
 	for _, at := range positions {
 		if err := m.mirror(at); err != nil {
-			return err
+			return false, err
 		}
 	}
-	return nil
+	return true, nil
 }
 
 // decideGroup plans a name together with those that belong with it, if both sides have changed any of them. It reports
@@ -196,7 +224,8 @@ func (m *merger) decideGroup(dir position, in *resultDir, name string) (decided 
 	if !decided || err != nil {
 		return false, err
 	}
-	return true, m.decideAsOne("it is a database, together with its logs", members...)
+	_, err = m.decideAsOne("it is a database, together with its logs", members...)
+	return true, err
 }
 
 // writeFile plans to write a file of the advisor's, at a path from a directory.

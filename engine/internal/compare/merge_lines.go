@@ -6,6 +6,7 @@ import (
 	"syscall"
 
 	"github.com/coppicefs/coppice/engine/internal/diff3"
+	"github.com/coppicefs/coppice/internal/disk/advice"
 	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -29,6 +30,9 @@ func (m *merger) combine(at position) (bool, error) {
 	isFile := func(n node) bool { return n.Type() == syscall.S_IFREG && n.Size <= MaxMergedSize }
 	if m.WholeFiles || !isFile(at.ours) || !isFile(at.theirs) || at.base.exists() && !isFile(at.base) {
 		return false, nil
+	}
+	if unmergeable, err := m.eitherSays(at, advice.Scope.IsUnmergeable); unmergeable || err != nil {
+		return false, err
 	}
 	c := m.combined[at.theirs.Ino]
 	if c != nil && (c.base != at.base.Ino || c.ours.Ino != at.ours.Ino) { // Its names were different files before.

@@ -16,6 +16,7 @@ import (
 
 // take plans to replace whatever we have at a position with whatever theirs has.
 func (m *merger) take(at position) (err error) {
+	m.noteTimeStep(at)
 	if at.ours.IsDir() {
 		m.toRemove[at.ours.Ino], m.purges = true, append(m.purges, at)
 	} else if at.ours.exists() {

@@ -24,10 +24,11 @@ type Plan struct {
 	// NewBytes is how much data the plan must store, besides what it shares.
 	NewBytes int64
 
-	detached map[filesys.Dentry]ino // the names to remove before any step
-	steps    []step
-	writes   []*fileWrite // These follow the steps.
-	deepest  int64        // a bound on the depth of the directories that it adds or moves, or zero if there are none
+	detached   map[filesys.Dentry]ino // the names to remove before any step
+	steps      []step
+	writes     []*fileWrite // These follow the steps.
+	mistakable []timeStep
+	deepest    int64 // a bound on the depth of the directories that it adds or moves, or zero if there are none
 
 	// The rest is what the plan depends on in our tree.
 	plannedOn  tree.Ref

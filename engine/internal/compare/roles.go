@@ -54,9 +54,7 @@ type dirRoles struct {
 }
 
 func (f *roleFinder) roleOf(file filesys.Attr, at filesys.Dentry) (role, error) {
-	if f.dirs == nil || len(f.dirs) > maxKnownDirs {
-		f.dirs = map[ino]*dirRoles{}
-	}
+	f.makeRoom()
 	dir, err := f.dirRoles(at.Dir)
 	if err != nil {
 		return sourceFile, err
@@ -70,6 +68,22 @@ func (f *roleFinder) roleOf(file filesys.Attr, at filesys.Dentry) (role, error) 
 		untracked = sourceFile
 	}
 	return untracked, f.state.Tree().Err()
+}
+
+func (f *roleFinder) makeRoom() {
+	if f.dirs == nil || len(f.dirs) > maxKnownDirs {
+		f.dirs = map[ino]*dirRoles{}
+	}
+}
+
+// scopeOf returns the scope that a name is in, or nil if it has none, and the name's path.
+func (f *roleFinder) scopeOf(at filesys.Dentry) (advice.Scope, string, error) {
+	f.makeRoom()
+	dir, err := f.dirRoles(at.Dir)
+	if err != nil || !dir.hasScopeFor(dir.path.join(at.Name)) {
+		return nil, "", err
+	}
+	return dir.scope, dir.path.join(at.Name).String(), nil
 }
 
 func (d *dirRoles) hasScopeFor(at *Path) bool {

@@ -3,6 +3,7 @@ package history
 import (
 	"errors"
 	"io"
+	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/auth"
 	"github.com/coppicefs/coppice/engine/internal/catalog"
@@ -33,6 +34,7 @@ func (m *merger) mergeFiles(s mergeStates, done *Merge) error {
 	// change.
 	nothingToDo := len(plan.Changes)+len(plan.Conflicts) == 0 && !plan.Agreed
 	if !nothingToDo && !plan.IsBlocked() && !m.opts.DryRun {
+		time.Sleep(plan.Delay(m.Now()))
 		return m.applyPlan(s, plan, done)
 	}
 	done.Merged = nothingToDo && !m.opts.DryRun

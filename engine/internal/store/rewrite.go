@@ -26,6 +26,11 @@ func (s *Store) CountReferences() (*index.Snapshot, error) {
 	if err := s.drainLocal(); err != nil {
 		return nil, err
 	}
+	return s.LastCommit()
+}
+
+// LastCommit returns a snapshot of the index as it is. The caller must close it.
+func (s *Store) LastCommit() (*index.Snapshot, error) {
 	commit, _, err := s.snapshot()
 	return commit, err
 }

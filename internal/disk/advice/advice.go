@@ -2,6 +2,8 @@
 // package managers and databases, and reads the three states of a merge through this package's Nodes.
 package advice
 
+import "time"
+
 // Advisor is safe for concurrent use.
 type Advisor interface {
 	// Advise says how to merge a path. It is called for each path that a merge visits, so it must usually be quick.
@@ -9,18 +11,24 @@ type Advisor interface {
 	// Group returns the names in a directory that are only valid together with a given name, or nil if it stands alone.
 	// The first is the one that people know the group by.
 	Group(dir Place, name string) []string
+	// TimeStep returns how coarsely some program in a directory notes a file's time, which with the file's size is all
+	// that tells it of a change. It is zero for most files.
+	TimeStep(dir Place, name string) time.Duration
 	// NewScope returns the scope that lies above a state's root.
 	NewScope() Scope
 }
 
 // Place is what each state of a merge has at one path.
 type Place struct {
-	Name               string
+	// Name is the last of the path, and DirName the one before it.
+	Name, DirName      string
 	Base, Ours, Theirs Node
 	// Source is the name of the disk that theirs is a state of.
 	Source string
 	// BothChanged reports whether both sides have changed anything at or under the path. It costs what they changed.
 	BothChanged func() bool
+	// IsTracked reports whether either side has the path, or anything under it, in version control.
+	IsTracked func() bool
 }
 
 // Rule is a way to merge a path, with all that is under it.
@@ -31,6 +39,8 @@ const (
 	Usual Rule = iota
 	// KeepOurs changes nothing.
 	KeepOurs
+	// Either is for what can be made again. It keeps ours, unless theirs is chosen by its path.
+	Either
 	// TakeTheirs makes ours the same as theirs.
 	TakeTheirs
 	// Union adds what only theirs has, and never changes or removes anything of ours.
@@ -46,13 +56,13 @@ type Advice struct {
 	Rule Rule
 	// Why explains a Whole's conflict.
 	Why string
+	// Notes are sentences for whoever asked for the merge.
+	Notes []string
 
 	// The rest are for ByName. Below returns the rule of a path that starts at the directory.
 	Below func(path string) Rule
 	// Files are written after the rest of the merge, by their paths from the directory.
 	Files map[string]string
-	// Notes are sentences for whoever asked for the merge.
-	Notes []string
 }
 
 // MaxPath is the length of the longest path that a Scope takes.
@@ -65,6 +75,8 @@ type Scope interface {
 	Enter(dir Node, path string) Scope
 	// Ignores reports whether a pattern excludes a path. A path that is tracked may match too.
 	Ignores(path string, isDir bool) bool
-	// Tracks reports whether a file is under version control.
+	// Tracks reports whether a file, or anything below a directory, is under version control.
 	Tracks(path string) bool
+	// IsUnmergeable reports whether a file must not be merged by line, even if it looks like text.
+	IsUnmergeable(path string) bool
 }

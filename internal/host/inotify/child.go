@@ -25,6 +25,8 @@ const (
 	// Touch raises IN_MODIFY, and Write raises IN_CLOSE_WRITE too.
 	Touch
 	Write
+	// LookUp raises nothing, and is harmless on any file system.
+	LookUp
 )
 
 // Call is an action at a path in a mount.
@@ -137,6 +139,7 @@ func (a Action) makeIn(dir int, name string) (err error) {
 		return unix.Unlinkat(dir, name, 0)
 	case RemoveDir:
 		return unix.Unlinkat(dir, name, unix.AT_REMOVEDIR)
+	case LookUp:
 	case Touch, Write:
 		return a.modify(dir, name)
 	case Create:

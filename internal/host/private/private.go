@@ -33,8 +33,9 @@ const (
 
 // View says what a command sees.
 type View struct {
-	// Source is shown at Dir, which is also the command's working directory.
+	// Source is shown at Dir.
 	Source, Dir string
+	WorkingDir  string
 }
 
 // Command returns a command that waits, once it has been started, until show is called. If cancel is called first, it
@@ -98,7 +99,7 @@ func (v View) enter() error {
 	if err := unix.Mount(v.Source, v.Dir, "", unix.MS_BIND, ""); err != nil {
 		return fmt.Errorf("show the disk at %s: %w", v.Dir, err)
 	}
-	if err := os.Chdir(v.Dir); err != nil {
+	if err := os.Chdir(v.WorkingDir); err != nil {
 		return err
 	}
 	if os.Geteuid() != 0 {
@@ -107,7 +108,7 @@ func (v View) enter() error {
 			return fmt.Errorf("give up the right to mount: %w", err)
 		}
 	}
-	return os.Setenv("PWD", v.Dir)
+	return os.Setenv("PWD", v.WorkingDir)
 }
 
 // Requirement says what a command needs of the machine.

@@ -78,12 +78,12 @@ func (c *cache) follow(conn *connection) {
 func (c *cache) dropNoticed(notices []*wire.Place) {
 	var changes []vfs.Notice
 	for _, n := range notices {
-		if n.GetIno() == 0 {
-			c.dropAll()()
-			continue
-		}
 		change := vfs.Notice{Ino: n.Inode(), Name: n.Text()}
-		c.drop(change)
+		if change.Ino == 0 {
+			c.dropAll()()
+		} else {
+			c.drop(change)
+		}
 		changes = append(changes, change)
 	}
 	if listener, listens := c.kernel.(vfs.Listener); listens && len(changes) > 0 {

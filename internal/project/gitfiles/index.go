@@ -14,7 +14,7 @@ const MaxPathBytes = 4096
 
 // Index is the set of paths that a repository tracks. It holds only a hash of each. The zero Index is empty.
 type Index struct {
-	hashes []uint64 // sorted
+	hashes, dirs []uint64 // sorted
 	// entries is a digest of each entry's mode, object, flags and path. It is zero unless all of them were read.
 	entries uint64
 }
@@ -37,15 +37,26 @@ func ReadIndex(r io.Reader, maxPaths int) Index {
 	}
 	in.sharesPrefixes = header.Version == 4
 	in.digest.SetSeed(seed)
-	var hashes []uint64
-	for len(hashes) < min(int(header.Count), maxPaths) && in.next() {
-		hashes = append(hashes, maphash.Bytes(seed, in.path))
+	var x Index
+	var previous []byte
+	for len(x.hashes) < min(int(header.Count), maxPaths) && in.next() {
+		x.hashes = append(x.hashes, maphash.Bytes(seed, in.path))
+		for dir := in.path; len(x.dirs) < maxPaths; {
+			end := bytes.LastIndexByte(dir, '/')
+			if end < 0 || bytes.HasPrefix(previous, dir[:end+1]) {
+				break
+			}
+			dir = dir[:end]
+			x.dirs = append(x.dirs, maphash.Bytes(seed, dir))
+		}
+		previous = append(previous[:0], in.path...)
 	}
-	slices.Sort(hashes)
-	if len(hashes) < int(header.Count) {
-		return Index{hashes: hashes}
+	slices.Sort(x.hashes)
+	slices.Sort(x.dirs)
+	if len(x.hashes) == int(header.Count) {
+		x.entries = in.digest.Sum64() | 1
 	}
-	return Index{hashes, in.digest.Sum64() | 1}
+	return x
 }
 
 // SameEntries reports whether two indexes are known to stage the same content.
@@ -57,6 +68,12 @@ func (x Index) Len() int { return len(x.hashes) }
 // Has reports whether the repository tracks a path, which starts at its top directory.
 func (x Index) Has(path string) bool {
 	_, found := slices.BinarySearch(x.hashes, maphash.String(seed, path))
+	return found
+}
+
+// HasUnder reports whether the repository tracks anything in or below a directory.
+func (x Index) HasUnder(dir string) bool {
+	_, found := slices.BinarySearch(x.dirs, maphash.String(seed, dir))
 	return found
 }
 

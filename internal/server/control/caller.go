@@ -23,6 +23,9 @@ type callerKey struct{}
 // caller returns the Access of the request's sender. Handlers have no other way to reach the engine.
 func caller(ctx context.Context) *engine.Access { return ctx.Value(callerKey{}).(*engine.Access) }
 
+// responseKey leads to the request's *http.ResponseController.
+type responseKey struct{}
+
 type machineKey struct{}
 
 // machineOf returns the prefix of the machine names of the caller's own mounts. A caller on the server's socket shares
@@ -64,6 +67,7 @@ func (h authenticator) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	ctx, cancel := context.WithCancelCause(context.WithValue(r.Context(), callerKey{}, a))
 	defer cancel(nil)
+	ctx = context.WithValue(ctx, responseKey{}, http.NewResponseController(w))
 	ctx = engine.WithinTries(ctx, r.Header.Get(coppicev1.TryHeader))
 	if h.trusted {
 		ctx = context.WithValue(ctx, machineKey{}, cmp.Or(r.Header.Get(coppicev1.MachineHeader), machine.Server("")))

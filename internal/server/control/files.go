@@ -39,7 +39,7 @@ func readFrozen(ctx context.Context, refText string, raw []byte, read func(*engi
 		return err
 	}
 	defer files.Close()
-	found, err := resolve(files, name)
+	found, err := resolve(ctx, ref, files, name)
 	if err == nil && found.Ino == 0 {
 		err = engine.ErrNotFound
 	}
@@ -61,6 +61,9 @@ func (fileService) ReadFile(
 			return err
 		}
 		left := max(0, min(file.Size-r.GetOffset(), cmp.Or(r.GetLength(), file.Size)))
+		if left == 0 && file.Size > 0 {
+			return stream.Send(&coppicev1.ReadFileResponse{Size: file.Size})
+		}
 		buffer := make([]byte, min(left, batchBytes))
 		for offset := r.GetOffset(); left > 0 && err == nil; offset, left = offset+batchBytes, left-batchBytes {
 			part := buffer[:min(left, batchBytes)]
@@ -166,7 +169,7 @@ func keyOf(ctx context.Context, ref engine.Ref, name string, followLast bool) (s
 	if !followLast {
 		name, last = path.Split(name)
 	}
-	found, err := resolve(files, name)
+	found, err := resolve(ctx, ref, files, name)
 	return path.Join(found.path, last), err
 }
 

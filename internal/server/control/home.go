@@ -3,6 +3,7 @@ package control
 import (
 	"cmp"
 	"context"
+	"slices"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
@@ -41,4 +42,15 @@ func mountPoint(holders []string, host string) (first string) {
 		first = cmp.Or(first, dir)
 	}
 	return first
+}
+
+// belowMountPoint returns the rest of a path that starts where a disk, or one that it was branched from, is mounted.
+func belowMountPoint(ctx context.Context, ref engine.Ref, absolute string) (rest string, found bool) {
+	holders, _ := caller(ctx).Holders(ctx, ref) // A disk that has gone is mounted nowhere.
+	for _, holder := range slices.Concat(holders...) {
+		if _, dir := machine.ParseHolder(holder); dir != "" && isWithin(absolute, dir) {
+			return absolute[len(dir):], true
+		}
+	}
+	return "", false
 }

@@ -43,9 +43,10 @@ type target struct {
 	path string // with no symbolic link in it
 }
 
-// resolve follows a clean path, and the symbolic links in it. An absolute link starts at the disk's root, and must lead
-// to something that exists there. Otherwise it was meant for the machine that the disk is mounted on.
-func resolve(files *engine.Files, name string) (target, error) {
+// resolve follows a clean path, and the symbolic links in it. An absolute link may lead through the disk's mount point.
+// Any other starts at the disk's root, and must lead to something that exists there. Otherwise it was meant for the
+// machine that the disk is mounted on.
+func resolve(ctx context.Context, ref engine.Ref, files *engine.Files, name string) (target, error) {
 	root, err := files.Stat(engine.Root)
 	if err != nil {
 		return target{}, err
@@ -87,6 +88,9 @@ func resolve(files *engine.Files, name string) (target, error) {
 		}
 		if path.IsAbs(link) {
 			walked, absolute, ownNames = walked[:1], link, len(rest)
+			if below, found := belowMountPoint(ctx, ref, link); found {
+				link, absolute = below, ""
+			}
 		}
 		rest = append(strings.Split(link, "/"), rest...)
 	}

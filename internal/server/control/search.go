@@ -23,6 +23,7 @@ import (
 const (
 	maxMatches      = 1000
 	maxSearchedSize = 8 << 20
+	maxPatternSize  = 1000
 	// searchTime is how long one page may take.
 	searchTime = 10 * time.Second
 	// matchContext is how many bytes of a long line are kept on each side of a match's start.
@@ -65,6 +66,9 @@ func newSearch(r *coppicev1.SearchFilesRequest) (_ *search, err error) {
 		SearchFilesResponse: &coppicev1.SearchFilesResponse{}, glob: r.GetGlob(),
 		limit: min(maxMatches, cmp.Or(int(r.GetLimit()), maxMatches)), deadline: time.Now().Add(searchTime),
 	}
+	if max(len(r.GetPattern()), len(s.glob)) > maxPatternSize {
+		return nil, fmt.Errorf("%w: a pattern or a glob may have at most %d bytes", engine.ErrInvalid, maxPatternSize)
+	}
 	if s.pattern, err = regexp.Compile(r.GetPattern()); err != nil {
 		return nil, fmt.Errorf("%w: %.300s", engine.ErrInvalid, err.Error())
 	}
@@ -88,6 +92,9 @@ func (s *search) visit(name string, n advice.Node) bool {
 	firstLine, skip := s.startIn(name)
 	if skip || s.filter != nil && s.filter.Excludes(name, n) != "" {
 		return true
+	}
+	if time.Now().After(s.deadline) {
+		return s.endPageAt(name, firstLine)
 	}
 	if n.IsFile() {
 		return s.searchFile(name, n, firstLine)
@@ -122,9 +129,6 @@ func (s *search) searchFile(name string, file advice.Node, firstLine int) bool {
 		!doublestar.MatchUnvalidated(s.glob, path.Base(name)) {
 		return true
 	}
-	if time.Now().After(s.deadline) {
-		return s.endPageAt(name, firstLine)
-	}
 	text := file.Text(maxSearchedSize)
 	if strings.Contains(text, "\x00") {
 		return true
@@ -132,9 +136,15 @@ func (s *search) searchFile(name string, file advice.Node, firstLine int) bool {
 	number := 0
 	for line := range strings.Lines(text) {
 		number++
+		if number < firstLine {
+			continue
+		}
+		if number > firstLine && time.Now().After(s.deadline) {
+			return s.endPageAt(name, number)
+		}
 		line = strings.TrimRight(line, "\r\n")
 		at := s.pattern.FindStringIndex(line)
-		if at == nil || number < firstLine {
+		if at == nil {
 			continue
 		}
 		if len(s.Matches) == s.limit {

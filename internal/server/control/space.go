@@ -51,7 +51,7 @@ func withLargest(ctx context.Context, err error) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	spaces, _ := caller(ctx).Space(ctx, engine.SpaceOptions{}) // The error is clear enough without them.
+	spaces, _ := caller(ctx).Space(ctx, engine.SpaceOptions{Stale: true}) // The error is clear without them.
 	slices.SortStableFunc(spaces, func(a, b engine.Space) int { return cmp.Compare(b.Exclusive, a.Exclusive) })
 	var largest []string
 	for _, s := range spaces {

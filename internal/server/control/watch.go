@@ -2,12 +2,17 @@ package control
 
 import (
 	"context"
+	"net/http"
+	"time"
 
 	"connectrpc.com/connect"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
 )
+
+// watcherPatience is how long a watcher may leave its events unread. Other large comparisons may be waiting meanwhile.
+const watcherPatience = 5 * time.Second
 
 func (diskService) Watch(
 	ctx context.Context, r *coppicev1.WatchRequest, stream *connect.ServerStream[coppicev1.WatchResponse],
@@ -18,7 +23,12 @@ func (diskService) Watch(
 			return err
 		}
 	}
+	response := ctx.Value(responseKey{}).(*http.ResponseController)
 	return caller(ctx).Watch(ctx, r.GetDisk(), opts, func(events []engine.Event, cursor string) error {
+		if err := response.SetWriteDeadline(time.Now().Add(watcherPatience)); err != nil {
+			return err
+		}
+		defer func() { _ = response.SetWriteDeadline(time.Time{}) }()
 		return stream.Send(&coppicev1.WatchResponse{Events: messages(events, eventMessage), Cursor: cursor})
 	})
 }
