@@ -64,6 +64,9 @@ func loop(r *run) {
 				changedFiles)
 		})
 	}))
+	byLine := compare("Merge by line", r.mergeByLine)
+	figure{name: "Merge by line of ten files among " + scaledText(million), unit: ms, ours: byLine[1]}.atMost(0.02)
+	compare("`du` of a branch's changes", r.measureBranch)
 	slowest("Diff", compare("Diff", func(d populated, round int) float64 {
 		before := r.checkpointThenChange(d, loopRounds+round, changedFiles)
 		return seconds(func() {
@@ -107,10 +110,15 @@ func makeDirs(files *engine.Files, dirs, each int) error {
 
 // change rewrites files all over a mounted disk, in as many directories as it can, and other ones in each round.
 func (r *run) change(mount string, d populated, round, files int) {
+	r.rewrite(mount, d, round, files, fmt.Sprintf("%4096d", round))
+}
+
+// rewrite is change with a given text.
+func (r *run) rewrite(mount string, d populated, round, files int, text string) {
 	for i := range files {
 		dir, file := (round*7919+i*101)%d.dirs, (round*37+i%d.dirs*13+i/d.dirs)%d.files
 		path := filepath.Join(r.path(mount), fmt.Sprint("dir", dir), fmt.Sprint("file", file))
-		check(os.WriteFile(path, fmt.Appendf(nil, "%4096d", round), 0o644))
+		check(os.WriteFile(path, []byte(text), 0o644))
 	}
 }
 

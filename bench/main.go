@@ -44,6 +44,8 @@ var suites = []suite{
 	{"history-depth", "fio", depth},
 	{"loop-changes", "", loop},
 	{"loop-try", "", tries},
+	{"loop-run", "", runs},
+	{"loop-watch", "", watchers},
 	{"nbd-jobs", "fio", nbdJobs},
 	{"nbd-large", "fio", largeNBDJobs},
 	{"nbd-sustained", "fio", sustainedWrites},

@@ -7,7 +7,6 @@ import (
 	"path"
 	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"syscall"
 
@@ -30,13 +29,14 @@ type event struct {
 	gone       vfs.Ino
 	inGone     bool
 	generation uint32
+	depth      int // that of the directory, with inGone
 }
 
 func (ev *event) isRemoval() bool {
 	return ev.Action == inotify.Remove || ev.Action == inotify.RemoveDir
 }
 
-// eventsFor returns removals first, then creations, and then writes.
+// eventsFor returns removals first, from the bottom up, then creations, and then writes.
 func (e *echo) eventsFor(notices map[vfs.Notice]struct{}, watched inotify.Watched) ([]*event, error) {
 	isWatched := func(ino vfs.Ino) bool {
 		_, found := watched[uint64(ino)]
@@ -88,7 +88,7 @@ func (e *echo) eventsFor(notices map[vfs.Notice]struct{}, watched inotify.Watche
 		}
 	}
 	slices.SortFunc(events, func(a, b *event) int {
-		return cmp.Or(cmp.Compare(a.phase(), b.phase()), cmp.Compare(a.Path, b.Path))
+		return cmp.Or(cmp.Compare(a.phase(), b.phase()), cmp.Compare(b.depth, a.depth), cmp.Compare(a.Path, b.Path))
 	})
 	return events, nil
 }
@@ -191,69 +191,9 @@ func goneEvent(ino vfs.Ino, generation uint32) *event {
 // even after a rollback has brought it back.
 func (e *echo) goneEntryEvent(entry vfs.Notice, generation uint32) *event {
 	ev := goneEvent(entry.Ino, generation)
-	ev.Path, ev.inGone = path.Join(ev.Path, entry.Name), true
+	ev.Path, ev.inGone, ev.depth = path.Join(ev.Path, entry.Name), true, e.dirs.depthOf(entry.Ino)
 	if e.dirs.wasDir(entry) {
 		ev.Action = inotify.RemoveDir
 	}
 	return ev
-}
-
-// dirNames remembers the directories that the kernel knows, since the event for a removal must say whether it was of
-// one. The zero value is empty.
-type dirNames struct {
-	mu     sync.Mutex
-	byIno  map[vfs.Ino]vfs.Notice
-	byName map[vfs.Notice]vfs.Ino
-}
-
-// note follows each answer that gives the kernel a name.
-func (d *dirNames) note(parent vfs.Ino, name string, attr vfs.Attr) {
-	if !attr.IsDir() {
-		return
-	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.byIno == nil {
-		d.byIno, d.byName = map[vfs.Ino]vfs.Notice{}, map[vfs.Notice]vfs.Ino{}
-	}
-	d.remove(attr.Ino)
-	at := vfs.Notice{Ino: parent, Name: name}
-	d.byIno[attr.Ino], d.byName[at] = at, attr.Ino
-}
-
-// rename follows a rename through the mount, after which the kernel does not ask for the new name.
-func (d *dirNames) rename(from, to vfs.Notice) {
-	d.mu.Lock()
-	ino := d.byName[from]
-	d.mu.Unlock()
-	if ino != 0 {
-		d.note(to.Ino, to.Name, vfs.Attr{Ino: ino, Mode: syscall.S_IFDIR})
-	}
-}
-
-func (d *dirNames) forget(ino vfs.Ino) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.remove(ino)
-}
-
-// remove needs mu.
-func (d *dirNames) remove(ino vfs.Ino) {
-	if at := d.byIno[ino]; d.byName[at] == ino {
-		delete(d.byName, at)
-	}
-	delete(d.byIno, ino)
-}
-
-func (d *dirNames) has(ino vfs.Ino) bool {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	_, found := d.byIno[ino]
-	return found || ino == vfs.Root
-}
-
-func (d *dirNames) wasDir(at vfs.Notice) bool {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return d.byName[at] != 0
 }

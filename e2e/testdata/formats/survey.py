@@ -10,7 +10,9 @@ from pathlib import Path
 
 
 def coppice(*args):
-    return json.loads(subprocess.check_output(["coppice", "--json", *args]))
+    done = subprocess.run(["coppice", "--json", *args], capture_output=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 def show(what, value, fields):
