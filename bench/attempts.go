@@ -81,6 +81,6 @@ func (r *run) measureBranch(d populated, round int) float64 {
 	r.exec(*binary, "branch", "--data", r.path("data"), d.name, name)
 	r.mount(name)
 	r.change(name, d, round, changedFiles)
-	r.exec(*binary, "unmount", "--data", r.path("data"), r.path(name))
+	r.unmount(r.path(name))
 	return seconds(func() { must(r.MeasureSpace(r.ctx, &coppicev1.MeasureSpaceRequest{Disk: name})) })
 }

@@ -354,6 +354,6 @@ func TestGVisorRunsWithAFilesDiskAsItsRoot(t *testing.T) {
 			runsc --root state --network none --overlay2=none --ignore-cgroups run --bundle bundle $1 < /dev/null | cat
 		}
 		run work 'echo first > /history'; coppice branch work attempt > /dev/null
-		coppice mount attempt attempt > /dev/null
+		coppice mount attempt attempt &> /dev/null
 		run attempt 'echo second >> /history; cat /history'; cat work/history`))
 }
