@@ -36,7 +36,7 @@ func watchers(r *run) {
 		check(os.WriteFile(filepath.Join(dir, name), nil, 0o644))
 	}
 	inotify := must(unix.InotifyInit1(unix.IN_CLOEXEC))
-	defer unix.Close(inotify)
+	defer func() { check(unix.Close(inotify)) }()
 	must(unix.InotifyAddWatch(inotify, dir, unix.IN_DELETE))
 	ctx, cancel := context.WithCancel(r.ctx)
 	defer cancel()

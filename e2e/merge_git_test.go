@@ -22,7 +22,8 @@ func TestAMergeOfTwoGitRepositoriesKeepsEveryCommitAndEveryFile(t *testing.T) {
 		"a detached head":     {"git checkout -q --detach; commit t", "commit o", "base o t", "?? t"},
 		"we staged":           {"commit t", "echo o > o; git add o", "base t", "A o ?? t"},
 		"both stashed": {
-			"commit t; echo 1 > base; git stash -qm T", "commit o; echo 2 > base; git stash -qm O", "O T base o t", "?? t",
+			"commit t; echo 1 > base; git stash -qm T", "commit o; echo 2 > base; git stash -qm O",
+			"O T base o t", "?? t",
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -30,7 +31,8 @@ func TestAMergeOfTwoGitRepositoriesKeepsEveryCommitAndEveryFile(t *testing.T) {
 			s.sh(commit + "cd work; git init -qb main; commit base; coppice branch work other")
 			s.sh("coppice run other -- sh -ec '%s'; cd work; %s", commit+c.theirs, commit+c.ours)
 			s.sh("coppice merge other work; cd work; git fsck --strict; git gc -q --prune=now")
-			subjects := s.sh(`git -C work log --all --format=%%s | grep -v '^index on' | sed 's/.*: //' | LC_ALL=C sort`)
+			subjects := s.sh(`git -C work log --all --format=%%s | grep -v '^index on' |
+				sed 's/.*: //' | LC_ALL=C sort`)
 			require.Equal(t, strings.Fields(c.commits), strings.Fields(subjects))
 			require.Equal(t, c.status, s.sh("git -C work status --short | xargs"))
 			require.Equal(t, "o t", s.sh("cat work/o work/t | xargs"))
@@ -49,7 +51,7 @@ func TestAMergeKeepsTheRestOfWhatEachSideDidInAGitDirectory(t *testing.T) {
 		"they deepened":   {"git fetch -q --unshallow", commit + " o", "git log --format=%s | grep -x first"},
 		"an empty folder": {"git branch side", commit + " o; mkdir .git/refs/heads/side", "git status"},
 		"a stale lock":    {commit + " t; touch .git/index.lock", "touch .git/ours", commit + " more"},
-		"one tag twice":   {commit + " t; git tag v1", commit + " o; git tag v1", "git rev-parse coppice/other/tags-v1"},
+		"one tag twice":   {commit + " t; git tag v1", commit + " o; git tag v1", "git show coppice/other/tags-v1"},
 		"two settings": {
 			"git config a.b 1; git config core.filemode false", "git config c.d 2",
 			`test "$(git config a.b)$(git config c.d)$(git config core.filemode)" = 12false`,
@@ -105,7 +107,8 @@ func TestDiffNarrowsToPathsAndNamesPackagesAndStatusFlagsAnUnfinishedInstall(t *
 	need(t, "python3")
 	s := serving(t)
 	s.sh(`cd work; python3 -m venv venv; echo venv > .gitignore; mkdir src docs; coppice checkpoint work base
-		touch src/a src/b docs/c; venv/bin/pip --disable-pip-version-check install -q --no-index ../%s`, s.makeWheel(1, 3))
+		touch src/a src/b docs/c; venv/bin/pip --disable-pip-version-check install -q --no-index ../%s`,
+		s.makeWheel(1, 3))
 	paths := func(flags string) string {
 		return s.sh(`coppice diff work@base work --json %s |
 			python3 -c 'import json, sys; print(*(c["path"] for c in json.load(sys.stdin)["changes"]))'`, flags)

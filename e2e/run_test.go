@@ -40,8 +40,9 @@ func TestMountingABranchAtAnotherPathTellsOfRun(t *testing.T) {
 func TestTryAndRunComposeInEitherOrder(t *testing.T) {
 	s := serving(t)
 	s.sh("echo good > work/file; coppice branch work other")
-	for _, command := range []string{"coppice run other -- coppice try other", "coppice try other -- coppice run other"} {
-		s.fails(command+" -- sh -c 'echo bad > file; exit 1'", "olled back")
+	const run, try = "coppice run other -- ", "coppice try other -- "
+	for _, command := range []string{run + try, try + run} {
+		s.fails(command+"sh -c 'echo bad > file; exit 1'", "olled back")
 		require.Equal(t, "good", s.sh("coppice run other -- cat file"))
 	}
 }
@@ -50,7 +51,8 @@ func TestARunThatIsKilledLeavesNoProcessAndNoMount(t *testing.T) {
 	s := serving(t)
 	s.sh("coppice branch work other")
 	_, wait := s.background(`echo $$ > run.pid
-		exec coppice run other -- sh -c 'echo kept > file; setsid sleep 600 & echo $! > ../pid; mv ../pid ../sleep.pid; wait'`)
+		exec coppice run other -- sh -c 'echo kept > file; setsid sleep 600 & echo $! > ../pid
+			mv ../pid ../sleep.pid; wait'`)
 	s.awaitFile("sleep.pid")
 	s.sh("kill -9 $(cat run.pid)")
 	wait()
@@ -84,6 +86,15 @@ func TestRunNeedsNoRoot(t *testing.T) {
 	require.Equal(t, "65534 0000000000000000 parent branch", s.sh(`install -d -o 65534 home dev
 		unshare --mount sh -ec 'mount -t tmpfs none dev; mknod -m 666 dev/fuse c 10 229; mount --bind dev/fuse /dev/fuse
 			exec %s bash -e user.sh' 2> server.log | xargs`, asNobody))
+}
+
+func TestTheGoClientRunsACommandOnABranch(t *testing.T) {
+	s := serving(t)
+	s.sh("echo branch > work/file; coppice branch work other; rm work/file")
+	t.Setenv("PATH", binDir+":"+os.Getenv("PATH"))
+	cmd := s.Command(t.Context(), "other", "", "cat", s.path("work/file"))
+	cmd.Env = append(cmd.Env, s.mark())
+	require.Equal(t, "branch\n", string(must(cmd.Output())))
 }
 
 func TestTheFileAPIFollowsALinkThroughTheMountPoint(t *testing.T) {

@@ -60,7 +60,7 @@ func TestWatchersHearOfChangesFromElsewhere(t *testing.T) {
 				mount("other")
 				requireHeard := s.watching(script)
 
-				s.sh("echo 22 > other/dir/edited; rm other/dir/dropped; mkdir other/new; echo 3 > other/new/file; sync other")
+				s.sh("cd other; echo 22 > dir/edited; rm dir/dropped; mkdir new; echo 3 > new/file; sync .")
 				requireHeard("modified dir/edited", "removed dir/dropped", "added new", "added new/file")
 
 				s.sh("coppice branch work changed; coppice rollback work@base")
@@ -98,7 +98,7 @@ func TestAWatcherHearsOfARollbackWithTooManyChangesToList(t *testing.T) {
 	for name, script := range watchers {
 		t.Run(name, func(t *testing.T) {
 			s := serving(t)
-			s.sh("echo 1 > work/edited; coppice checkpoint work base; echo 22 > work/edited; cd work; seq 6000 | xargs touch")
+			s.sh("cd work; echo 1 > edited; coppice checkpoint work base; echo 22 > edited; seq 6000 | xargs touch")
 			requireHeard := s.watching(script)
 			s.sh("coppice rollback work@base")
 			requireHeard("modified edited")

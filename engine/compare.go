@@ -16,7 +16,8 @@ type (
 	// DiffOptions ask for the Lines that each text file gained and lost, or for a Patch.
 	DiffOptions = history.DiffOptions
 	// DiffVisitor is a struct of functions that receive a diff. Start is called first. Then Change is called with each
-	// PathChange of a files disk that Select accepts, or Range with each offset and length of a block disk. End is last.
+	// PathChange of a files disk that Select accepts, or Range with each offset and length of a block disk. End is
+	// last.
 	DiffVisitor = history.DiffVisitor
 
 	// Tally counts paths that were Added, Removed, Modified or Renamed, and their Bytes.

@@ -289,7 +289,8 @@ func TestRandomDiffsAndMergesMatchTheModel(t *testing.T) {
 				dry := f.merge(from, into, MergeOptions{Prefer: model.prefer, WholeFiles: true, DryRun: true})
 				require.Equal(t, ours, pictureOf(f.files(into)))
 				began := time.Now()
-				done := must(f.Merge(t.Context(), Ref{Disk: from}, into, MergeOptions{Prefer: model.prefer, WholeFiles: true}))
+				done := must(f.Merge(t.Context(), Ref{Disk: from}, into,
+					MergeOptions{Prefer: model.prefer, WholeFiles: true}))
 				require.Equal(t, dry.Changes, done.Changes)
 				var conflicts []string
 				for _, c := range done.Conflicts {

@@ -83,7 +83,8 @@ func TestEachConflictCanBeDecidedByItself(t *testing.T) {
 	require.Equal(t, "ours\n", get(a, "marked"))
 
 	opts.Prefer, opts.At["typo"] = Theirs, Ours
-	require.ErrorContains(t, second(f.Merge(t.Context(), Ref{Disk: "b"}, "a", opts)), `no conflict to decide at or under "typo"`)
+	require.ErrorContains(t, second(f.Merge(t.Context(), Ref{Disk: "b"}, "a", opts)),
+		`no conflict to decide at or under "typo"`)
 	delete(opts.At, "typo")
 	require.True(t, f.merge("b", "a", opts).Merged)
 	require.Equal(t,
@@ -125,14 +126,16 @@ func TestWhatIsOnlyValidAsAWholeIsNeverMixed(t *testing.T) {
 	}
 	for conflict, c := range map[string]struct{ base, ours, theirs []string }{
 		"app.db":  {[]string{"app.db", sqlite + "1"}, []string{"app.db-wal", "log"}, []string{"app.db", sqlite + "2"}},
-		"data.db": {[]string{"data.db", sqlite + "1"}, []string{"data.db", sqlite + "2"}, []string{"data.db-wal", "log"}},
+		"my.db":   {[]string{"my.db", sqlite + "1"}, []string{"my.db", sqlite + "2"}, []string{"my.db-wal", "log"}},
 		"gone.db": {[]string{"gone.db", sqlite + "1"}, []string{"gone.db", ""}, []string{"gone.db-wal", "log"}},
 		"they-removed": {
-			[]string{"they-removed/data.mdb", "1", "they-removed/lock.mdb", "1"}, []string{"they-removed/lock.mdb", "2"},
+			[]string{"they-removed/data.mdb", "1", "they-removed/lock.mdb", "1"},
+			[]string{"they-removed/lock.mdb", "2"},
 			[]string{"they-removed/data.mdb", "", "they-removed/lock.mdb", "", "they-removed", ""},
 		},
 		"in/we-removed": {
-			[]string{"in/we-removed/data.mdb", "1"}, []string{"in/we-removed/data.mdb", "", "in/we-removed", "", "in", ""},
+			[]string{"in/we-removed/data.mdb", "1"},
+			[]string{"in/we-removed/data.mdb", "", "in/we-removed", "", "in", ""},
 			[]string{"in/we-removed/lock.mdb", "2"},
 		},
 		"in/nested": {

@@ -78,7 +78,8 @@ func TestAWatchThatIsCutOffInALargeChangeMissesAndRepeatsNothing(t *testing.T) {
 		for i := range files {
 			must(a.Make(Root, fmt.Sprint(i), Spec{Mode: 0o644}))
 		}
-		opts, seen, errCut := WatchOptions{Since: Ref{Disk: "a", Checkpoint: "empty"}}, map[string]int{}, errors.New("cut")
+		opts := WatchOptions{Since: Ref{Disk: "a", Checkpoint: "empty"}}
+		seen, errCut := map[string]int{}, errors.New("cut")
 		for len(seen) < files {
 			require.ErrorIs(t, f.Watch(t.Context(), "a", opts, func(batch []Event, _ string) error {
 				for _, e := range batch[:min(len(batch), 100)] {

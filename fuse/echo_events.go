@@ -115,7 +115,9 @@ func (e *echo) addWatched(inodes map[vfs.Ino]bool, watched inotify.Watched) {
 
 // holdsMount is true of a path that cannot be echoed, since the kernel would detach what is mounted at or below it.
 func holdsMount(at string, mounts []*mountinfo.Info) bool {
-	return slices.ContainsFunc(mounts, func(m *mountinfo.Info) bool { return strings.HasPrefix(m.Mountpoint+"/", at+"/") })
+	return slices.ContainsFunc(mounts, func(m *mountinfo.Info) bool {
+		return strings.HasPrefix(m.Mountpoint+"/", at+"/")
+	})
 }
 
 func (ev *event) phase() int {

@@ -13,7 +13,8 @@ import (
 // echoHandler answers the requests of an echo's child, and passes all others on. None of the child's has any effect.
 //
 // To create a name again, the child is told that the name is free. To remove one again, it is told that the name leads
-// to a phantom: an inode that the disk does not have. The kernel may cache neither answer, so no other program sees them.
+// to a phantom: an inode that the disk does not have. The kernel may cache neither answer, so no other program sees
+// them.
 type echoHandler struct{ *handler }
 
 // The node ids of phantoms are a range of virtual numbers that the engine does not use.
@@ -100,7 +101,9 @@ func (h echoHandler) answer() gofuse.Status {
 	return gofuse.OK
 }
 
-func (h echoHandler) Mknod(cancel <-chan struct{}, in *gofuse.MknodIn, name string, out *gofuse.EntryOut) gofuse.Status {
+func (h echoHandler) Mknod(
+	cancel <-chan struct{}, in *gofuse.MknodIn, name string, out *gofuse.EntryOut,
+) gofuse.Status {
 	if !h.isChild(&in.InHeader) {
 		return h.handler.Mknod(cancel, in, name, out)
 	}
@@ -108,7 +111,9 @@ func (h echoHandler) Mknod(cancel <-chan struct{}, in *gofuse.MknodIn, name stri
 	return h.answer()
 }
 
-func (h echoHandler) Mkdir(cancel <-chan struct{}, in *gofuse.MkdirIn, name string, out *gofuse.EntryOut) gofuse.Status {
+func (h echoHandler) Mkdir(
+	cancel <-chan struct{}, in *gofuse.MkdirIn, name string, out *gofuse.EntryOut,
+) gofuse.Status {
 	if !h.isChild(&in.InHeader) {
 		return h.handler.Mkdir(cancel, in, name, out)
 	}
@@ -130,8 +135,8 @@ func (h echoHandler) Rmdir(cancel <-chan struct{}, in *gofuse.InHeader, name str
 	return h.answerRemoval()
 }
 
-// answerRemoval refuses if the name has come back. The kernel may then have the real inode under it, and would take that
-// for deleted.
+// answerRemoval refuses if the name has come back. The kernel may then have the real inode under it, and would take
+// that for deleted.
 func (h echoHandler) answerRemoval() gofuse.Status {
 	if ev := h.echo.current.Load(); ev != nil && ev.gone == 0 {
 		if _, err := h.fs.Lookup(ev.name.Ino, ev.name.Name); err == nil {

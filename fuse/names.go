@@ -114,7 +114,8 @@ func (h *handler) Rename(_ <-chan struct{}, in *gofuse.RenameIn, from, to string
 	}
 	err := h.fs.Rename(node(&in.InHeader), from, vfs.Ino(in.Newdir), to, mode)
 	if err == nil {
-		h.echo.dirs.rename(vfs.Notice{Ino: node(&in.InHeader), Name: from}, vfs.Notice{Ino: vfs.Ino(in.Newdir), Name: to})
+		h.echo.dirs.rename(vfs.Notice{Ino: node(&in.InHeader), Name: from},
+			vfs.Notice{Ino: vfs.Ino(in.Newdir), Name: to})
 	}
 	return h.status(err)
 }

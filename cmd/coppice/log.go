@@ -60,7 +60,9 @@ func (h *history) measure(ctx context.Context, a *app, disk string) {
 	for _, s := range h.states(false) {
 		shown[s.ref] = true
 	}
-	h.Space = slices.DeleteFunc(result.SpaceOf(response).Entries, func(e result.SpaceEntry) bool { return !shown[e.Ref] })
+	h.Space = slices.DeleteFunc(result.SpaceOf(response).Entries, func(e result.SpaceEntry) bool {
+		return !shown[e.Ref]
+	})
 }
 
 func (a *app) history(ctx context.Context, disk string, labels []string) (h history, err error) {

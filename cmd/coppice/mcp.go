@@ -48,7 +48,8 @@ func (a *app) mcpServer() *mcp.Server {
 		"Applies a branch's changes to a disk, in one step, and merges text files line by line. If merged is false "+
 			"and there are conflicts, nothing has changed.")
 	addTool(a, s, "log", reads, a.logTool, "Lists the newest checkpoints of a disk and of its branches.")
-	addTool(a, s, "flush", reads, a.flushTool, "Waits until the bucket has every write so far, which then outlives the host.")
+	addTool(a, s, "flush", reads, a.flushTool,
+		"Waits until the bucket has every write so far, which then outlives the host.")
 	addTool(a, s, "read_file", reads, a.readFileTool, "Reads a file of a disk or a checkpoint.")
 	addTool(a, s, "list_files", reads, a.listFilesTool, "Lists a directory of a disk or a checkpoint.")
 	addTool(a, s, "search_files", reads, a.searchFilesTool,

@@ -20,7 +20,7 @@ import (
 type readFileInput struct {
 	Ref    string `json:"ref" jsonschema:"a disk, or DISK@CHECKPOINT"`
 	Path   string `json:"path" jsonschema:"from the disk's root"`
-	Offset int64  `json:"offset,omitempty" jsonschema:"in bytes; the next_offset of the same call, to get the next page"`
+	Offset int64  `json:"offset,omitempty" jsonschema:"in bytes; the next_offset of the same call, for the next page"`
 }
 
 // readFileOutput has either text or base64.
@@ -32,8 +32,9 @@ type readFileOutput struct {
 }
 
 func (a *app) readFileTool(ctx context.Context, in readFileInput) (any, error) {
-	stream, err := a.client.ReadFile(ctx,
-		&coppicev1.ReadFileRequest{Ref: in.Ref, Path: []byte(pathOnDisk(in.Path)), Offset: in.Offset, Length: maxTextBytes})
+	stream, err := a.client.ReadFile(ctx, &coppicev1.ReadFileRequest{
+		Ref: in.Ref, Path: []byte(pathOnDisk(in.Path)), Offset: in.Offset, Length: maxTextBytes,
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -106,7 +107,7 @@ func (a *app) listFilesTool(ctx context.Context, in listFilesInput) (any, error)
 
 type searchFilesInput struct {
 	Ref     string `json:"ref" jsonschema:"a disk, or DISK@CHECKPOINT"`
-	Pattern string `json:"pattern" jsonschema:"a regular expression, in RE2's syntax; start it with (?i) to ignore case"`
+	Pattern string `json:"pattern" jsonschema:"a regular expression, in RE2's syntax; start with (?i) to ignore case"`
 	Path    string `json:"path,omitempty" jsonschema:"a directory or a file; by default the whole disk"`
 	Glob    string `json:"glob,omitempty" jsonschema:"only files with such a name, as in *.py"`
 	All     bool   `json:"all,omitempty" jsonschema:"also search .git, ignored files, packages and caches"`

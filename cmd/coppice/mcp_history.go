@@ -178,7 +178,7 @@ type mergeInput struct {
 	Source string `json:"source" jsonschema:"the ref whose changes are wanted"`
 	Disk   string `json:"disk" jsonschema:"the disk to change"`
 	Base   string `json:"base,omitempty" jsonschema:"a ref; by default where the branch began or was last merged"`
-	Prefer string `json:"prefer,omitempty" jsonschema:"who wins other conflicts: ours (the disk) or theirs (the source)"`
+	Prefer string `json:"prefer,omitempty" jsonschema:"who wins the rest: ours (the disk) or theirs (the source)"`
 
 	OursAt   []string `json:"ours_at,omitempty" jsonschema:"paths at or under which the disk wins a conflict"`
 	TheirsAt []string `json:"theirs_at,omitempty" jsonschema:"paths at or under which the source wins a conflict"`

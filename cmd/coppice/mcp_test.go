@@ -133,7 +133,8 @@ func requireFileTools(t *testing.T, call func(tool, arguments string, fails bool
 	}
 	require.Contains(t, call("diff", `{"from": "work@start", "to": "work"}`, false), `"name":"six"`)
 	require.Contains(t, call("search_files", `{"ref": "work", "pattern": "needle", "all": true}`, false), "RECORD")
-	require.Equal(t, maxTextBytes, strings.Count(strings.Join(pages("read_file", `"ref": "work", "path": "long"`), ""), "é"))
+	require.Equal(t, maxTextBytes,
+		strings.Count(strings.Join(pages("read_file", `"ref": "work", "path": "long"`), ""), "é"))
 
 	call("write_file", `{"disk": "work", "path": "binary", "base64": "AP8="}`, false)
 	require.Contains(t, call("read_file", `{"ref": "work", "path": "binary"}`, false), `"base64":"AP8="`)

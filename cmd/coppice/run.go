@@ -174,8 +174,9 @@ func viewDir(ref, dir string) (_ string, err error) {
 func (a *app) tellOfRun(ctx context.Context, made *coppicev1.Mount) {
 	home, _ := a.home(ctx, made.GetRef()) // The mount is good without the advice.
 	if home.GetInherited() && home.GetDir() != made.GetDir() {
-		fmt.Fprintf(os.Stderr, "coppice: %s was branched from a disk at %s, and absolute paths in it, such as a venv's, "+
-			"still lead there; to work on the branch at that path, use 'coppice run %[1]s -- CMD'\n",
+		fmt.Fprintf(os.Stderr,
+			"coppice: %s was branched from a disk at %s, and absolute paths in it, "+
+				"such as a venv's, still lead there; to work at that path, use 'coppice run %[1]s -- CMD'\n",
 			made.GetRef(), quotePath(home.GetDir()))
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 
@@ -32,8 +33,8 @@ After that, start with --since and a checkpoint.`,
 			if cursor != "" {
 				fmt.Fprintln(os.Stderr, "coppice: to go on from here, pass --cursor", cursor)
 			}
-			if ctx.Err() != nil {
-				return nil
+			if errors.Is(ctx.Err(), context.Canceled) { // A signal is the usual way to end a watch.
+				err = nil
 			}
 			return err
 		},

@@ -39,8 +39,8 @@ type SpaceOptions struct {
 	Select func([]Space) []Space
 }
 
-// Space measures the caller's disks and checkpoints, in order of name. If the deadline of ctx passes, it returns what it
-// has measured.
+// Space measures the caller's disks and checkpoints, in order of name. If the deadline of ctx passes, it returns what
+// it has measured.
 func (c *Catalog) Space(ctx context.Context, caller *auth.Caller, opts SpaceOptions) ([]Space, error) {
 	spaces, disks, err := c.spacesOf(ctx, caller, opts.Disk)
 	if err != nil {
@@ -61,7 +61,7 @@ func (c *Catalog) Space(ctx context.Context, caller *auth.Caller, opts SpaceOpti
 	if err != nil {
 		return nil, err
 	}
-	defer commit.Close()
+	defer func() { _ = commit.Close() }() // It was only read.
 	err = c.measure(ctx, commit, caller.Tenant().ID(), spaces)
 	if errors.Is(err, context.DeadlineExceeded) {
 		return spaces, nil
@@ -128,7 +128,7 @@ func (c *Catalog) spacesOf(ctx context.Context, caller *auth.Caller, name string
 // measure takes checkpoints first, so that one large disk does not use all of the time.
 func (c *Catalog) measure(ctx context.Context, commit *index.Snapshot, tenant uint64, spaces []Space) error {
 	if commit.Applied.GetUncounted().Journal() != (journal.Addr{}) {
-		return errs.New(errs.ErrBusy, "the store has just been restored, and is still counting its data; try again soon")
+		return errs.New(errs.ErrBusy, "the store is still counting its data after a restore; try again soon")
 	}
 	var pins []uint64 // Diffs, exports and watches hold these nameless copies only for a while.
 	err := commit.States(func(state *record.State) error {

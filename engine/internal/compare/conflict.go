@@ -117,7 +117,8 @@ func conflictAt(at position) Conflict {
 func (m *merger) requireChoicesUsed() error {
 	for _, at := range slices.Sorted(maps.Keys(m.At)) {
 		if !m.chosen[at] {
-			return errs.New(errs.ErrInvalid, "there is no conflict to decide at or under %.200q, so nothing was merged", at)
+			return errs.New(errs.ErrInvalid,
+				"there is no conflict to decide at or under %.200q, so nothing was merged", at)
 		}
 	}
 	return nil

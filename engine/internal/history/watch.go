@@ -39,8 +39,8 @@ type WatchOptions struct {
 	Since  vfs.Ref
 }
 
-// Watch delivers a disk's changes until ctx ends. The first call of deliver has no events. Each call has the cursor that
-// follows its events.
+// Watch delivers a disk's changes until ctx ends. The first call of deliver has no events. Each call has the cursor
+// that follows its events.
 func (h *History) Watch(
 	ctx context.Context, caller *auth.Caller, name string, opts WatchOptions, deliver func([]Event, string) error,
 ) error {

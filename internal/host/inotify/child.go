@@ -117,7 +117,7 @@ func (c Call) make() error {
 	if err != nil {
 		return err
 	}
-	defer unix.Close(root)
+	defer func() { _ = unix.Close(root) }()
 	var stat unix.Statx_t
 	if err := unix.Statx(root, "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, 0, &stat); err != nil {
 		return err
@@ -129,7 +129,7 @@ func (c Call) make() error {
 	if err != nil {
 		return err
 	}
-	defer unix.Close(dir)
+	defer func() { _ = unix.Close(dir) }()
 	return c.Action.makeIn(dir, path.Base(c.Path))
 }
 
@@ -164,7 +164,7 @@ func (a Action) modify(dir int, name string) error {
 	if err != nil {
 		return err
 	}
-	defer unix.Close(file)
+	defer func() { _ = unix.Close(file) }()
 	onlyModified := []unix.Timespec{{Nsec: unix.UTIME_OMIT}, {Nsec: unix.UTIME_NOW}}
 	return unix.UtimesNanoAt(file, "", onlyModified, unix.AT_EMPTY_PATH)
 }

@@ -2,8 +2,8 @@
 //
 // The kernel raises an event only for a system call. So to tell watchers of a change that did not come through their
 // mount, a child process repeats the change there, and the mount answers it with no effect. That is a process of its
-// own because a process must never wait on a mount that it serves: if it were killed meanwhile, the waiting thread would
-// keep the connection open, and everything that uses the mount would hang.
+// own because a process must never wait on a mount that it serves: if it were killed meanwhile, the waiting thread
+// would keep the connection open, and everything that uses the mount would hang.
 package inotify
 
 import (

@@ -138,11 +138,12 @@ func (s *Supervisor) Begin(cmd *exec.Cmd) error {
 
 // SpareOthers takes note of the children that this process has started, besides a command, so that Kill leaves them be.
 func (s *Supervisor) SpareOthers(cmd *exec.Cmd) {
-	s.inherited = append(s.inherited, slices.DeleteFunc(children(), func(pid int) bool { return pid == cmd.Process.Pid })...)
+	others := slices.DeleteFunc(children(), func(pid int) bool { return pid == cmd.Process.Pid })
+	s.inherited = append(s.inherited, others...)
 }
 
-// Await waits for a command that Begin has started, and passes signals on to it. Unlike Run, it leaves it to the command
-// whether those end it, as an interactive program needs.
+// Await waits for a command that Begin has started, and passes signals on to it. Unlike Run, it leaves it to the
+// command whether those end it, as an interactive program needs.
 func (s *Supervisor) Await(cmd *exec.Cmd) syscall.WaitStatus {
 	exited := make(chan syscall.WaitStatus, 1)
 	go reap(cmd.Process.Pid, exited)

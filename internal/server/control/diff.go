@@ -124,8 +124,8 @@ func (d *diffSender) end() (err error) {
 	return d.flush()
 }
 
-// diffPage picks one page from a diff's items. A diff has no order that a cursor could name a place in, so its cursor is
-// the number of earlier items, with a digest of them.
+// diffPage picks one page from a diff's items. A diff has no order that a cursor could name a place in, so its cursor
+// is the number of earlier items, with a digest of them.
 type diffPage struct {
 	limit, limitBytes int
 	skip              int
@@ -180,7 +180,8 @@ func (p *diffPage) nextCursor() (string, error) {
 
 func changeMessage(c engine.PathChange) *coppicev1.Change {
 	m := &coppicev1.Change{
-		Path: []byte(c.Path), Change: string(c.Kind), From: []byte(c.From), Type: typeName(c.New.Mode), Differs: c.Differs,
+		Path: []byte(c.Path), Change: string(c.Kind), From: []byte(c.From), Type: typeName(c.New.Mode),
+		Differs: c.Differs,
 		OldMode: c.Old.Mode, Mode: c.New.Mode, OldSize: sizeOf(c.Old), Size: sizeOf(c.New),
 		Binary: c.Binary, LinesAdded: int32(c.LinesAdded), LinesRemoved: int32(c.LinesRemoved), Patch: c.Patch,
 	}

@@ -107,7 +107,9 @@ func (f *diffFilter) summarize(last *coppicev1.DiffResponse) error {
 		})
 	}
 	last.Omitted = f.omitted.messages()
-	missing := slices.IndexFunc(f.paths, func(p string) bool { return !older.Find(p).Exists() && !newer.Find(p).Exists() })
+	missing := slices.IndexFunc(f.paths, func(p string) bool {
+		return !older.Find(p).Exists() && !newer.Find(p).Exists()
+	})
 	if err := cmp.Or(f.older.Err(), f.newer.Err()); err != nil || missing < 0 {
 		return err
 	}

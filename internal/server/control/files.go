@@ -138,7 +138,8 @@ func (b *writeBody) Read(p []byte) (int, error) {
 	return n, nil
 }
 
-// objectsAt returns a disk's objects, and the key that a path leads to. It follows the path's last name only if asked to.
+// objectsAt returns a disk's objects, and the key that a path leads to. It follows the path's last name only if asked
+// to.
 func objectsAt(ctx context.Context, disk string, raw []byte, followLast bool) (*engine.Objects, string, error) {
 	ref, errRef := engine.ParseRef(disk)
 	name, errName := cleanPath(raw)

@@ -73,7 +73,8 @@ func tallyMessage(t *engine.Tally) *coppicev1.Tally {
 		return nil
 	}
 	return &coppicev1.Tally{
-		Added: t.Added, Removed: t.Removed, Modified: t.Modified, Renamed: t.Renamed, Bytes: t.Bytes, Partial: t.Partial,
+		Added: t.Added, Removed: t.Removed, Modified: t.Modified, Renamed: t.Renamed,
+		Bytes: t.Bytes, Partial: t.Partial,
 	}
 }
 

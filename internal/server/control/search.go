@@ -53,7 +53,8 @@ func (fileService) SearchFiles(
 	return s.SearchFilesResponse, readFrozen(ctx, r.GetRef(), r.GetPath(), func(files *engine.Files, top target) error {
 		tree, name := advice.NewTree(filesSource{ctx, files}), cmp.Or(top.path, ".")
 		// Whoever names an excluded directory wants it searched.
-		if filter := project.NewFilter(tree.Root(), true); !r.GetAll() && filter.Excludes(name, tree.Node(top.Attr)) == "" {
+		filter := project.NewFilter(tree.Root(), true)
+		if !r.GetAll() && filter.Excludes(name, tree.Node(top.Attr)) == "" {
 			s.filter = filter
 		}
 		s.visit(name, tree.Node(top.Attr))

@@ -210,3 +210,39 @@ def test_a_token_reaches_its_own_disk_past_a_server_that_is_down(server, disk):
         coppicefs.connect(f"http://{server.address}", token="wrong").create("new").write("f", "x")
     with pytest.raises(ValueError, match="in the clear"):
         coppicefs.connect("http://coppice.invalid", token=token)
+
+
+def test_a_merge_combines_lines_and_a_watch_hears_of_it(disk):
+    disk.write("both", "1\n2\n3\n")
+    draft = disk.branch("draft")
+    for state, text in ((disk, "one\n2\n3\n"), (draft, "1\n2\nthree\n")):
+        state.write("both", text)
+        state.write("clash", state.name)
+    with disk.watch() as events:
+        merged = disk.merge(draft, ours_at="clash")
+        event = next(events)
+    assert (event.path, disk.read_text("both")) == ("both", "one\n2\nthree\n")
+    assert [(c.path, c.resolution) for c in merged.conflicts] == [("clash", "ours")]
+    disk.write("later", "")
+    with disk.watch(cursor=event.cursor) as events:
+        assert next(events).path == "later"
+
+
+def test_diffs_searches_and_space_find_what_was_written(server, disk):
+    disk.write(".gitignore", "build")
+    start = disk.checkpoint()
+    disk.write("src/a.py", "first\nneedle\n")
+    disk.write("build/a.py", "needle")
+    disk.write("lib/site-packages/six-1.17.dist-info/RECORD", os.urandom(1 << 20))
+    assert [c.path for c in start.diff(disk, paths=["src", "build"], gitignore=True)] == ["src", "src/a.py"]
+    summary = start.summarize(disk)
+    assert sorted(summary.directories) == ["build", "lib", "src"]
+    assert [(p.name, p.old_version, p.version) for p in summary.packages] == [("six", None, "1.17")]
+    assert [(m.path, m.line) for m in disk.search("ne+dle")] == [("src/a.py", 2)]
+    assert server.client.space()["work"] > 1 << 20
+
+
+def test_a_run_has_the_commands_output_and_status(disk, tmp_path):
+    disk.write("file", "text")
+    done = disk.run(["sh", "-c", "cat file; exit 3"], at=tmp_path / "view", capture_output=True)
+    assert (done.stdout, done.returncode) == (b"text", 3)
