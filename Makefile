@@ -44,7 +44,7 @@ cluster: build ## Run three nodes on this machine, with their data in ./cluster.
 	@scripts/local-cluster bin/coppice cluster
 
 test: ## Run the tests that need neither root nor outside programs.
-	CGO_ENABLED=0 go test -tags $(LEAN),fuzz,lockorder $(ARGS) ./...
+	CGO_ENABLED=0 go test -timeout 25m -tags $(LEAN),fuzz,lockorder $(ARGS) ./...
 	CGO_ENABLED=1 go test -race -short -timeout 25m -tags $(LEAN) $(ARGS) $(RACY)
 
 race: ## Run all of those, in full, with the race detector.

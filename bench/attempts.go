@@ -62,25 +62,44 @@ func watchers(r *run) {
 	figure{name: "From a rollback to its event in `watch`", unit: ms, ours: fed}.atMost(0.1)
 }
 
-// mergeByLine times a merge of ten files that a disk and its branch have each changed at one end.
-func (r *run) mergeByLine(d populated, round int) float64 {
-	branch, middle := d.name+"-branch", strings.Repeat("a line of some ordinary length\n", 300)
-	merge := func(from, into string) *coppicev1.MergeResponse {
-		return must(r.Merge(r.ctx, &coppicev1.MergeRequest{Source: from, Disk: into}))
+// attempts times a merge by line, and du, of new branches of disks of two sizes.
+func attempts(r *run) {
+	const rounds = 21
+	small, large := r.populate()
+	r.mount(small.name)
+	r.mount(large.name)
+	compare := func(timed func(populated, int) float64) []samples {
+		return interleave(rounds, func(round int) float64 { return timed(small, round) },
+			func(round int) float64 { return timed(large, round) })
 	}
-	r.rewrite(d.name, d, round, changedFiles, "first\n"+middle+"last\n")
-	merge(d.name, branch)
-	r.rewrite(d.name, d, round, changedFiles, "ours\n"+middle+"last\n")
-	r.rewrite(branch, d, round, changedFiles, "first\n"+middle+"theirs\n")
-	return seconds(func() { expect(len(merge(branch, d.name).GetChanges()), changedFiles) })
+	took := compare(r.mergeByLine)
+	figure{name: "Merge by line of ten files among " + scaledText(million), unit: ms, ours: took[1]}.atMost(0.02)
+	took = compare(r.measureBranch)
+	figure{"`du` of a branch of " + scaledText(million) + " files", ms, took[1], "of a thousand", took[0]}.withoutTarget()
 }
 
-// measureBranch times du of a new branch that has changed ten files.
+// mergeByLine times a merge of ten files that a disk and its branch have each changed at one end.
+func (r *run) mergeByLine(d populated, round int) float64 {
+	middle := strings.Repeat("a line of some ordinary length\n", 300)
+	r.rewrite(d.name, d, round, changedFiles, "first\n"+middle+"last\n")
+	branch := r.attempt(d, round, "merged", "first\n"+middle+"theirs\n")
+	r.rewrite(d.name, d, round, changedFiles, "ours\n"+middle+"last\n")
+	return seconds(func() {
+		expect(len(must(r.Merge(r.ctx, &coppicev1.MergeRequest{Source: branch, Disk: d.name})).GetChanges()),
+			changedFiles)
+	})
+}
+
 func (r *run) measureBranch(d populated, round int) float64 {
-	name := fmt.Sprint(d.name, "-measured-", round)
+	branch := r.attempt(d, round, "measured", "text")
+	return seconds(func() { must(r.MeasureSpace(r.ctx, &coppicev1.MeasureSpaceRequest{Disk: branch})) })
+}
+
+// attempt makes a branch, writes a text to ten of its files, and returns its name.
+func (r *run) attempt(d populated, round int, purpose, text string) string {
+	name := fmt.Sprint(d.name, "-", purpose, "-", round)
 	r.exec(*binary, "branch", "--data", r.path("data"), d.name, name)
-	r.mount(name)
-	r.change(name, d, round, changedFiles)
-	r.unmount(r.path(name))
-	return seconds(func() { must(r.MeasureSpace(r.ctx, &coppicev1.MeasureSpaceRequest{Disk: name})) })
+	defer r.unmount(r.mount(name))
+	r.rewrite(name, d, round, changedFiles, text)
+	return name
 }

@@ -22,10 +22,10 @@ type populated struct {
 	dirs, files int
 }
 
-// loop times diff, merge and rollback through the API, on mounted disks of two sizes.
-func loop(r *run) {
-	small := populated{"small", changedFiles, 1000 / changedFiles}
-	large := populated{"large", scaled(million) / filesPerDir, filesPerDir}
+// populate starts a server with two disks, and a branch of each.
+func (r *run) populate() (small, large populated) {
+	small = populated{"small", changedFiles, 1000 / changedFiles}
+	large = populated{"large", scaled(million) / filesPerDir, filesPerDir}
 	r.prepare(func(e *engine.Engine) {
 		for _, d := range []populated{small, large} {
 			must(e.Create(r.ctx, d.name, engine.CreateOptions{
@@ -34,6 +34,12 @@ func loop(r *run) {
 			must(e.Branch(r.ctx, engine.Ref{Disk: d.name}, d.name+"-branch"))
 		}
 	})
+	return small, large
+}
+
+// loop times diff, merge and rollback through the API, on mounted disks of two sizes.
+func loop(r *run) {
+	small, large := r.populate()
 	for _, name := range []string{"small", "large", "small-branch", "large-branch"} {
 		r.mount(name)
 	}
@@ -64,9 +70,6 @@ func loop(r *run) {
 				changedFiles)
 		})
 	}))
-	byLine := compare("Merge by line", r.mergeByLine)
-	figure{name: "Merge by line of ten files among " + scaledText(million), unit: ms, ours: byLine[1]}.atMost(0.02)
-	compare("`du` of a branch's changes", r.measureBranch)
 	slowest("Diff", compare("Diff", func(d populated, round int) float64 {
 		before := r.checkpointThenChange(d, loopRounds+round, changedFiles)
 		return seconds(func() {

@@ -43,6 +43,7 @@ var suites = []suite{
 	{"history-btrfs", "fio", compareWithBtrfs},
 	{"history-depth", "fio", depth},
 	{"loop-changes", "", loop},
+	{"loop-attempts", "", attempts},
 	{"loop-try", "", tries},
 	{"loop-run", "", runs},
 	{"loop-watch", "", watchers},

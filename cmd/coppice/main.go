@@ -19,7 +19,6 @@ import (
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/host/mountd"
-	"github.com/coppicefs/coppice/internal/host/private"
 	"github.com/coppicefs/coppice/internal/host/supervise"
 )
 
@@ -32,7 +31,6 @@ const (
 )
 
 func main() {
-	private.BecomeCommand()
 	if len(os.Args) == 4 && os.Args[1] == supervise.GuardArg {
 		supervise.Guard(os.Args[2], os.Args[3])
 		return

@@ -57,9 +57,8 @@ func Command(args []string) (cmd *exec.Cmd, show func(View) error, cancel func()
 	return cmd, show, func() { _, _ = reader.Close(), writer.Close() }, nil
 }
 
-// BecomeCommand does nothing unless this process is a helper, and then it does not return. A program that calls Command
-// must call this before anything else.
-func BecomeCommand() {
+// A helper does its work from init, which spares the command the start-up of the rest of this program.
+func init() {
 	if len(os.Args) < 2 || os.Args[0] != helperName {
 		return
 	}
