@@ -19,6 +19,6 @@ func TestDuLogAndAQuotaErrorNameWhatHoldsTheSpace(t *testing.T) {
 	s.sh(`coppice tenant create acme --quota 8M; export COPPICE_TENANT=acme
 		coppice create small; coppice create heavy; coppice mount small small; coppice mount heavy heavy
 		head -c 6M /dev/urandom > heavy/file; sync heavy/file; head -c 6M /dev/urandom > image`)
-	s.fails("coppice --tenant acme create more --block 16M --from image", "would free the most: heavy (6.0 MiB)")
 	require.InDelta(t, 2<<20, must(strconv.Atoi(s.sh("df -B1 --output=avail small | tail -1"))), 1<<17)
+	s.fails("coppice --tenant acme create more --block 16M --from image", "would free the most: heavy (6.0 MiB)")
 }

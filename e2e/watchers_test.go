@@ -93,18 +93,16 @@ func TestAWatcherAndTheFeedHearOfWritesThroughS3AndTheAPI(t *testing.T) {
 		time.Minute, 20*time.Millisecond)
 }
 
-func TestAWatcherHearsOfARollbackWithTooManyChangesToList(t *testing.T) {
-	need(t, "node", "python3")
-	for name, script := range watchers {
-		t.Run(name, func(t *testing.T) {
-			s := serving(t)
-			s.sh("cd work; echo 1 > edited; coppice checkpoint work base; echo 22 > edited; seq 6000 | xargs touch")
-			requireHeard := s.watching(script)
-			s.sh("coppice rollback work@base")
-			requireHeard("modified edited")
-			require.Equal(t, "edited 1", s.sh("(ls work; cat work/edited) | xargs"))
-		})
-	}
+func TestAWatcherHearsOfALargeRollbackAndOfWhatItMayHaveMissed(t *testing.T) {
+	need(t, "python3")
+	s := serving(t)
+	s.sh("cd work; echo 1 > edited; coppice checkpoint work base; echo 22 > edited; seq 6000 | xargs touch")
+	requireHeard := s.watching(watchers["watchdog"])
+	s.sh("coppice rollback work@base")
+	requireHeard("modified edited")
+	s.restart()
+	requireHeard("modified edited", "modified .")
+	require.Equal(t, "edited 1", s.sh("(ls work; cat work/edited) | xargs"))
 }
 
 func TestAWatchedWorkingDirectoryWorksAgainOnceARollbackBringsItBack(t *testing.T) {

@@ -10,7 +10,7 @@ type (
 	// Space is the Exclusive bytes of a Ref, which removing it would free. It may be Deleted already. The count is
 	// Partial if time ran out.
 	Space = catalog.Space
-	// SpaceOptions limit Access.Space to one Disk, Select what it measures, or allow a Stale answer.
+	// SpaceOptions have Access.Space measure one Disk, Select what it measures, be Stale, or Limit its time.
 	SpaceOptions = catalog.SpaceOptions
 )
 

@@ -35,6 +35,8 @@ type SpaceOptions struct {
 	Disk string
 	// Stale allows the latest changes to be left out, if another Stale call has just paid for a commit.
 	Stale bool
+	// Limit, if it is set, is how long measuring may take once the commit has been made.
+	Limit time.Duration
 	// Select, if it is set, is given all that would be measured, and returns the part that is wanted.
 	Select func([]Space) []Space
 }
@@ -62,6 +64,11 @@ func (c *Catalog) Space(ctx context.Context, caller *auth.Caller, opts SpaceOpti
 		return nil, err
 	}
 	defer func() { _ = commit.Close() }() // It was only read.
+	if opts.Limit > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, opts.Limit)
+		defer cancel()
+	}
 	err = c.measure(ctx, commit, caller.Tenant().ID(), spaces)
 	if errors.Is(err, context.DeadlineExceeded) {
 		return spaces, nil

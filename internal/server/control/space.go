@@ -45,13 +45,11 @@ func (diskService) MeasureSpace(
 
 // withLargest adds to a quota's error what the caller could remove to free the most.
 func withLargest(ctx context.Context, err error) error {
-	const timeout, most = 500 * time.Millisecond, 3
+	const limit, most = time.Second, 3
 	if !errors.Is(err, engine.ErrQuota) {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	spaces, _ := caller(ctx).Space(ctx, engine.SpaceOptions{Stale: true}) // The error is clear without them.
+	spaces, _ := caller(ctx).Space(ctx, engine.SpaceOptions{Stale: true, Limit: limit}) // The error will do alone.
 	slices.SortStableFunc(spaces, func(a, b engine.Space) int { return cmp.Compare(b.Exclusive, a.Exclusive) })
 	var largest []string
 	for _, s := range spaces {
