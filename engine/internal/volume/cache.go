@@ -15,6 +15,8 @@ import (
 const (
 	// NoticesBeforeSlowing is how many invalidations may wait for a cache before writers slow down.
 	NoticesBeforeSlowing = 4096
+	// noticesPerSend is how many of a large change's notices are queued at a time.
+	noticesPerSend = NoticesBeforeSlowing / 4
 	// maxNotices is how many may wait for a cache that is stuck, before its session is ended.
 	maxNotices = 1 << 18
 	// cacheTimeout bounds a wait for a cache. A kernel may need a lock that the waiter's own request holds, or that a
@@ -65,16 +67,27 @@ func startCacheFeed(ended context.Context, end context.CancelCauseFunc, cache vf
 
 // addKey queues a notice of what a change to a key of the tree makes out of date.
 func (f *CacheFeed) addKey(key []byte) {
-	if ino := filesys.Owner(key); ino != 0 {
-		name, _ := filesys.Name(key)
-		f.add(vfs.Notice{Ino: ino, Name: name})
+	if n := noticeOf(key); n.Ino != 0 {
+		f.add(n)
 	}
 }
 
-func (f *CacheFeed) add(n vfs.Notice) {
+// noticeOf returns a zero notice for a key that belongs to no inode.
+func noticeOf(key []byte) vfs.Notice {
+	ino := filesys.Owner(key)
+	if ino == 0 {
+		return vfs.Notice{}
+	}
+	name, _ := filesys.Name(key)
+	return vfs.Notice{Ino: ino, Name: name}
+}
+
+func (f *CacheFeed) add(notices ...vfs.Notice) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.queue(n)
+	for _, n := range notices {
+		f.queue(n)
+	}
 }
 
 // queue is add for a caller that holds mu.

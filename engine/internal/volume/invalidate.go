@@ -121,13 +121,25 @@ func (v *Volume) InvalidateDiff(before, after tree.Ref) error {
 		return nil
 	}
 	defer v.AwaitCaches(nil)
-	err := v.group.trees.Diff(before, after, func(key []byte) error {
+	// Notices go together, so that a watcher can be told of a removed directory's entries before the directory itself.
+	var notices []vfs.Notice
+	send := func() {
 		for _, f := range feeds {
-			f.addKey(key)
+			f.add(notices...)
 			f.await(NoticesBeforeSlowing)
+		}
+		notices = notices[:0]
+	}
+	err := v.group.trees.Diff(before, after, func(key []byte) error {
+		if n := noticeOf(key); n.Ino != 0 {
+			notices = append(notices, n)
+		}
+		if len(notices) == noticesPerSend {
+			send()
 		}
 		return nil
 	})
+	send()
 	if err != nil {
 		return fmt.Errorf("the disk has been changed, "+
 			"but mounts may show old files until they are mounted again: %w", err)
