@@ -75,7 +75,9 @@ func attempts(r *run) {
 	took := compare(r.mergeByLine)
 	figure{name: "Merge by line of ten files among " + scaledText(million), unit: ms, ours: took[1]}.atMost(0.02)
 	took = compare(r.measureBranch)
-	figure{"`du` of a branch of " + scaledText(million) + " files", ms, took[1], "of a thousand", took[0]}.withoutTarget()
+	figure{
+		"`du` of a branch of " + scaledText(million) + " files", ms, took[1], "of a thousand", took[0],
+	}.withoutTarget()
 }
 
 // mergeByLine times a merge of ten files that a disk and its branch have each changed at one end.

@@ -17,10 +17,15 @@ import (
 	"github.com/coppicefs/coppice/internal/server/control"
 )
 
+// withoutMounts is a node that has nothing to unmount.
+type withoutMounts struct{ control.Node }
+
+func (withoutMounts) Removing(_ string, _ engine.Ref, remove func() error) error { return remove() }
+
 func serve(t *testing.T) *httptest.Server {
 	e, err := engine.Open(t.TempDir(), engine.Options{})
 	require.NoError(t, err)
-	server := httptest.NewServer(control.Handler(e, nil))
+	server := httptest.NewServer(control.Handler(e, withoutMounts{}))
 	t.Cleanup(func() {
 		server.Close()
 		require.NoError(t, e.Close())

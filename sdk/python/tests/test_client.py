@@ -246,3 +246,18 @@ def test_a_run_has_the_commands_output_and_status(disk, tmp_path):
     disk.write("file", "text")
     done = disk.run(["sh", "-c", "cat file; exit 3"], at=tmp_path / "view", capture_output=True)
     assert (done.stdout, done.returncode) == (b"text", 3)
+
+
+def test_dpkgs_and_npms_packages_are_named_and_an_unfinished_one_is_flagged(disk):
+    entry = "Package: {}\nStatus: install ok {}\nVersion: {}\n\n".format
+    disk.write("var/lib/dpkg/status", entry("curl", "installed", 1) + entry("vim", "installed", 9))
+    start = disk.checkpoint()
+    disk.write("var/lib/dpkg/status", entry("curl", "installed", 2))
+    disk.write("node_modules/@scope/left/package.json", '{"version": "3.0.0"}')
+    assert {(p.manager, p.name, p.old_version, p.version) for p in start.summarize(disk).packages} == {
+        ("dpkg", "curl", "1", "2"),
+        ("dpkg", "vim", "9", None),
+        ("npm", "@scope/left", None, "3.0.0"),
+    }
+    disk.write("var/lib/dpkg/status", entry("curl", "half-configured", 2))
+    assert "curl is half-configured" in [install.sign for install in disk.status().unfinished_installs]
