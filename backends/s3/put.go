@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/url"
 	"strings"
@@ -173,6 +174,10 @@ func (u upload) putWhole(ctx context.Context) (etag, versionID *string, err erro
 	}
 	in.Body = io.NewSectionReader(u.Body, 0, u.Body.Size())
 	out, err := u.client().PutObject(ctx, in)
+	if broken, ok := errors.AsType[*net.OpError](err); ok && broken.Op != "dial" {
+		// A store may hang up on a large body before its redirect has been read. A HEAD finds the region for the retry.
+		_, _ = u.head(ctx, u.Key)
+	}
 	if err != nil {
 		return nil, nil, err
 	}
