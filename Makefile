@@ -23,13 +23,18 @@ MERGE_SEEDS ?= 10000
 FUZZTIME ?= 30s
 SOAK_TIME ?= 30m
 
-.PHONY: build guest run cluster test race lint e2e outside e2e-deps soak cluster-soak link-soak merge-soak system-soak fuzz bench dist dist-test generate release-api clean
+.PHONY: build guest base-image run cluster test race lint e2e outside e2e-deps soak cluster-soak link-soak merge-soak system-soak fuzz bench dist dist-test generate release-api clean
 
 build: ## Write bin/coppice.
 	CGO_ENABLED=0 go build -trimpath -tags $(LEAN) -o bin/coppice ./cmd/coppice
 
 guest: $(TOOLS)/kernel ## Write a guest for sandboxes to bin/guest, from Debian's kernel and busybox.
 	scripts/build-guest "$(TOOLS)/kernel" bin/guest
+
+base-image: bin/guest/base.tar ## Write a small Debian for sandboxes to bin/guest/base.tar.
+
+bin/guest/base.tar:
+	scripts/build-base-image "$@"
 
 $(TOOLS)/kernel:
 	scripts/fetch-kernel "$@"
@@ -66,7 +71,7 @@ $(PROMTOOL):
 	mkdir -p "$(TOOLS)/prometheus" && cd "$(TOOLS)/prometheus" && \
 		{ apt-get download promtool 2> /dev/null || apt-get download prometheus; } && dpkg-deb -x ./*.deb .
 
-e2e: guest bin/release-1/coppice ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
+e2e: guest base-image bin/release-1/coppice ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
 	CGO_ENABLED=0 go test -tags $(LEAN),e2e$(MORE_TAGS) -count=1 -parallel 4 -timeout 30m -v $(AS_ROOT) ./e2e $(ARGS)
 	$(if $(ARGS),,CGO_ENABLED=1 go test -race -tags "$(LEAN),e2e" -count=1 -v $(AS_ROOT) ./attach)
 
@@ -77,8 +82,8 @@ e2e-deps: ## Install those programs, on Debian for amd64. Some need micromamba.
 	$(SUDO) apt-get update
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
 		acl bsdutils busybox-static bzip2 chromium cpio curl e2fsprogs fdisk fio fuse3 git iproute2 libarchive-tools \
-		libnbd-bin lz4 mount nftables openssl python3-venv qemu-system-x86 qemu-utils runsc s3cmd sqlite3 util-linux \
-		xz-utils zstd \
+		libnbd-bin lz4 mmdebstrap mount nftables openssl python3-venv qemu-system-x86 qemu-utils runsc s3cmd sqlite3 \
+		util-linux xz-utils zstd \
 		$(if $(shell command -v npm),,npm)
 	$(MAKE) "$(TOOLS)/python/bin/mypy" "$(TOOLS)/kernel" "$(PROMTOOL)"
 	test -d "$(TOOLS)/conda" || micromamba create -y -q -p "$(TOOLS)/conda" -c conda-forge awscli minio-server rclone
