@@ -70,3 +70,18 @@ func TestABuildAfterAMergeIsAsFreshAsAfterAGitMerge(t *testing.T) {
 		})
 	}
 }
+
+func TestMakeRebuildsAnOutputThatNothingMarksInEitherOrderOfMerges(t *testing.T) {
+	need(t, "make")
+	s := serving(t)
+	s.sh(`cd work; printf 'o: a b\n\tcat a b > o\n' > Makefile; echo a1 > a; echo b1 > b
+		coppice checkpoint work unbuilt; make; coppice checkpoint work built`)
+	for _, base := range []string{"unbuilt", "built"} {
+		s.sh(`coppice branch work@%s %[1]s --count 2
+			coppice run %[1]s-1 -- sh -c 'echo a2 > a'; coppice run %[1]s-2 -- sh -c 'echo b2 > b; make'`, base)
+		for _, order := range []string{"1 2", "2 1"} {
+			s.sh("coppice rollback work@%s; for n in %s; do coppice merge %[1]s-$n work; done", base, order)
+			require.Equal(t, "a2\nb2", s.sh("cd work; make -s; make -q; cat o"), "%s, merged as %s", base, order)
+		}
+	}
+}

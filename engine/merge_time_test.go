@@ -3,6 +3,7 @@ package engine
 import (
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
@@ -210,7 +211,7 @@ func TestWhatGitIgnoresIsOlderThanEveryMergedSource(t *testing.T) {
 	})
 }
 
-func TestAMergeWithoutOutputLeavesTheDisksOwnTimes(t *testing.T) {
+func TestAMergeWithoutOutputLeavesTheTimesOfWhatTheDiskAdded(t *testing.T) {
 	f := newFixture(t)
 	a := f.create("a")
 	save(f.branch("a", "b"), "theirs", "x")
@@ -218,6 +219,52 @@ func TestAMergeWithoutOutputLeavesTheDisksOwnTimes(t *testing.T) {
 	setModified(a, "ours", 100)
 	f.merge("b", "a", MergeOptions{})
 	require.EqualValues(t, 100, modified(a, "ours").Unix())
+}
+
+// Two branches edit sources and run builds, of outputs that nothing marks. Any output that does not match its inputs
+// once both are merged must be older than one of them.
+func TestRandomBuildsAndMergesLeaveNoStaleOutputLookingFresh(t *testing.T) {
+	sources := strings.Fields("s0 s1 s2 s3 s4 s5")
+	for seed := range uint64(*mergeSeeds / 3) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			r, f := rand.New(rand.NewPCG(seed, 10)), newFixture(t)
+			parent := f.create("a")
+			for _, i := range r.Perm(len(sources)) {
+				save(parent, sources[i], "base")
+			}
+			inputs := map[string][]string{}
+			wanted := func(s *Files, output string) string {
+				return get(s, inputs[output][0]) + get(s, inputs[output][1])
+			}
+			outputs := strings.Fields("o0 o1 o2 o3")
+			for _, output := range outputs {
+				inputs[output] = []string{sources[r.IntN(6)], sources[r.IntN(6)]}
+				if r.IntN(2) == 0 {
+					save(parent, output, wanted(parent, output))
+				}
+			}
+			for side, name := range []string{"b", "c"} {
+				branch := f.branch("a", name)
+				for step := range 1 + r.IntN(6) {
+					if output := outputs[r.IntN(4)]; r.IntN(2) == 0 {
+						save(branch, output, wanted(branch, output))
+					} else {
+						save(branch, sources[side+2*r.IntN(3)], fmt.Sprint(name, step))
+					}
+				}
+			}
+			for _, name := range []string{"b", "c"} {
+				require.True(t, f.merge(name, "a", MergeOptions{Prefer: []Side{Ours, Theirs}[r.IntN(2)]}).Merged)
+			}
+			for _, output := range namesIn(parent, ".") {
+				if inputs[output] != nil && get(parent, output) != wanted(parent, output) {
+					require.True(t, slices.ContainsFunc(inputs[output], func(input string) bool {
+						return modified(parent, input).After(modified(parent, output))
+					}), "%s, from %s", output, inputs[output])
+				}
+			}
+		})
+	}
 }
 
 func TestAMergesTimeIsNoChangeToDiffsOrLaterMerges(t *testing.T) {

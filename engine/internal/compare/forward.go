@@ -24,7 +24,7 @@ func (h Host) ForwardStamps(before, after *State, visit func(Stamp) error) error
 	var order timeOrder
 	var held []Stamp
 	found := 0
-	err := h.eachChangedFile(before, roles, func(s Stamp) error {
+	err := h.eachStamp(before, roles, func(s Stamp) error {
 		found++
 		if found <= maxOrdered {
 			order.add(&s)
@@ -43,7 +43,7 @@ func (h Host) ForwardStamps(before, after *State, visit func(Stamp) error) error
 		return visit(s)
 	}
 	if found > len(held) {
-		return h.eachChangedFile(before, roles, visitInOrder)
+		return h.eachStamp(before, roles, visitInOrder)
 	}
 	for _, s := range held {
 		if err := visitInOrder(s); err != nil {
@@ -68,11 +68,20 @@ func ApplyStamps(t *filesys.Txn, stamps []Stamp, now time.Time) error {
 	return nil
 }
 
-// eachChangedFile visits the stamps of the files in a roleFinder's state that differ from an earlier state, and of
-// those in directories that have moved.
-func (h Host) eachChangedFile(before *State, roles *roleFinder, visit func(Stamp) error) error {
-	after := roles.state
-	f := forwarder{before: h.frozenView(before.Root), after: h.frozenView(after.Root), roles: roles, visit: visit}
+// eachStamp visits the stamps of the files in a roleFinder's state that have changed since an earlier state.
+func (h Host) eachStamp(before *State, roles *roleFinder, visit func(Stamp) error) error {
+	return h.eachChangedFile(before, roles.state, func(file filesys.Attr, at filesys.Dentry) error {
+		stamp, err := roles.stampFor(file, at)
+		if err != nil || stamp == nil {
+			return err
+		}
+		return visit(*stamp)
+	})
+}
+
+// eachChangedFile visits the files that differ from an earlier state, and those in directories that have moved.
+func (h Host) eachChangedFile(before, after *State, visit func(filesys.Attr, filesys.Dentry) error) error {
+	f := forwarder{before: h.frozenView(before.Root), after: h.frozenView(after.Root), state: after, visit: visit}
 	var last ino
 	return h.Trees.Diff(before.Root, after.Root, func(key []byte) error {
 		owner := filesys.Owner(key)
@@ -89,14 +98,13 @@ func (h Host) eachChangedFile(before *State, roles *roleFinder, visit func(Stamp
 
 type forwarder struct {
 	before, after filesys.View
-	roles         *roleFinder
-	visit         func(Stamp) error
+	state         *State // the later one
+	visit         func(filesys.Attr, filesys.Dentry) error
 }
 
 // changed visits an inode if it is a file with a name.
 func (f *forwarder) changed(inode ino) error {
-	state := f.roles.state
-	file, err := state.stat(inode)
+	file, err := f.state.stat(inode)
 	if err != nil || file.Ino == 0 || file.IsDir() {
 		return err
 	}
@@ -108,17 +116,13 @@ func (f *forwarder) changed(inode ino) error {
 	if err != nil || len(dentries) == 0 {
 		return err
 	}
-	stamp, err := f.roles.stampFor(file, dentries[0])
-	if err != nil || stamp == nil {
-		return err
-	}
-	return f.visit(*stamp)
+	return f.visit(file, dentries[0])
 }
 
 // isAsInBucket reports whether a file stands for an object in a linked bucket that is no edit of this disk's: one that
 // it only imported, or had written back before the earlier state.
 func (f *forwarder) isAsInBucket(file filesys.Attr) (bool, error) {
-	origin, err := f.roles.state.provenanceOf(node{Attr: file})
+	origin, err := f.state.provenanceOf(node{Attr: file})
 	if err != nil || origin.known == nil || !origin.unchanged() {
 		return false, err
 	}

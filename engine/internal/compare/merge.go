@@ -83,7 +83,7 @@ type merger struct {
 	bringsOutput         bool // A step takes a file of theirs that is not a source.
 }
 
-// Plan works out a merge. It costs what theirs has changed, and if they removed a directory, what ours has too.
+// Plan works out a merge. It costs what the two sides have changed since the base.
 func (h Host) Plan(merge Merge) (*Plan, error) {
 	m := &merger{
 		Merge: merge,

@@ -227,7 +227,7 @@ func (m *merger) addFile(at position) (err error) {
 	}
 	s.differs, s.ours, s.theirs = differs, reused.Attr, at.theirs.Ino
 	if s.in != nil || differs != 0 {
-		if err := m.stampTheirs(&s, at.theirs); err != nil {
+		if err := m.stampTheirs(&s, at); err != nil {
 			return err
 		}
 	}

@@ -14,6 +14,7 @@ import (
 //   - Files of one role keep their order, a nanosecond apart, so what was out of date in the source still is.
 //   - Intermediate files keep their own times. They were built without the disk's changes.
 //   - Other build output becomes older than the files that either side has changed. See outputs.go.
+//   - If both sides have changed sources, any of those may be generated. Their order then follows from the base's.
 
 // Stamp is a file that gets a merge's time.
 type Stamp struct {
@@ -25,6 +26,8 @@ type Stamp struct {
 
 	role role
 	ours bool // The file is one that the disk itself has changed.
+	// inBase is the original time of what the base has at a source's path. It is zero for any other file.
+	inBase time.Time
 }
 
 func (s *State) originalTime(file filesys.Attr) (time.Time, error) {
