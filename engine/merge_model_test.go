@@ -333,8 +333,10 @@ func TestRandomMergesByLineDifferFromTheModelOnlyAtConflictsAndLinks(t *testing.
 				base: base, ours: ours, theirs: theirs, prefer: []Side{Ours, Theirs}[r.IntN(2)],
 				result: map[string]modelNode{},
 			}
-			model.merge(".", false)
 			done := f.merge("b", "a", MergeOptions{Prefer: model.prefer, Markers: r.IntN(2) == 0})
+			model.followRenames(ours, theirs, conflictsOf(done))
+			model.followRenames(theirs, ours, conflictsOf(done))
+			model.merge(".", false)
 			require.True(t, done.Merged)
 			if done.Saved != (Ref{}) { // A merge that changes nothing syncs nothing.
 				f.crash()
@@ -350,6 +352,38 @@ func TestRandomMergesByLineDifferFromTheModelOnlyAtConflictsAndLinks(t *testing.
 			require.Empty(t, f.damage())
 		})
 	}
+}
+
+// followRenames takes each edit of a file that the other side has renamed, and makes it that side's own edit at the new
+// path. It skips the files that a merge has reported as conflicts.
+func (m *modelMerge) followRenames(renamer, editor picture, reported []string) {
+	for old, was := range m.base {
+		edit := editor[old]
+		isEdited := was.isFile() && edit.isFile() && edit.modelNode != was.modelNode
+		if !isEdited || renamer.blocks(old) || slices.Contains(reported, old) {
+			continue
+		}
+		for name, renamed := range renamer {
+			if renamed.ino != was.ino {
+				continue
+			}
+			if renamed.modelNode != was.modelNode {
+				m.conflicts = append(m.conflicts, name)
+			}
+			renamed.modelNode, edit.modelNode = edit.modelNode, was.modelNode
+			renamer[name], editor[old] = renamed, edit
+		}
+	}
+}
+
+// blocks reports whether anything is at a path, or anything but a directory is on the way there.
+func (p picture) blocks(name string) bool {
+	for dir := path.Dir(name); dir != "."; dir = path.Dir(dir) {
+		if p[dir].mode != 0 && !p[dir].isDir() {
+			return true
+		}
+	}
+	return p[name].mode != 0
 }
 
 func (p picture) isLinked(name string) bool {

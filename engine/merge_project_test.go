@@ -191,9 +191,3 @@ func TestOnlyAToolsOwnDotCacheIsLeftOutOfAMerge(t *testing.T) {
 	require.True(t, f.merge("b", "a", MergeOptions{}).Merged)
 	require.Equal(t, []string{"theirs", "ours"}, []string{get(a, ".cache/poetry/x"), get(a, "node_modules/.cache/x")})
 }
-
-func TestAConflictSaysThatAFileWasRenamed(t *testing.T) {
-	f, a, _ := diverge(t, []string{"old", "1"}, nil, []string{"old", "2"})
-	require.NoError(t, a.Rename(Root, "old", Root, "new", RenameReplace))
-	require.Equal(t, `a has it under the name "new"`, f.merge("b", "a", MergeOptions{}).Conflicts[0].Why)
-}

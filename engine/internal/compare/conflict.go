@@ -78,9 +78,9 @@ func (m *merger) explain(at position) (string, error) {
 	case at.base.Type() != syscall.S_IFREG:
 		return "", nil
 	case !at.ours.exists():
-		return renameOf(at.base, m.Base, m.Ours, m.OurName)
+		return m.renameOf(at.base, m.Ours, m.OurName)
 	case !at.theirs.exists():
-		return renameOf(at.base, m.Base, m.Theirs, m.TheirName)
+		return m.renameOf(at.base, m.Theirs, m.TheirName)
 	case max(at.base.Size, at.ours.Size, at.theirs.Size) > MaxMergedSize:
 		return fmt.Sprintf("files over %d MiB are not merged by line", MaxMergedSize>>20), nil
 	}
@@ -88,16 +88,12 @@ func (m *merger) explain(at position) (string, error) {
 }
 
 // renameOf says what a side has renamed a file of the base to, if it still has that very inode.
-func renameOf(file node, base, side *State, sideName string) (string, error) {
-	now, err := base.counterpart(file.Ino, side)
-	if now == 0 || err != nil {
+func (m *merger) renameOf(file node, side *State, sideName string) (string, error) {
+	renamed, err := m.renamedIn(side, file)
+	if !renamed.exists() || err != nil {
 		return "", err
 	}
-	names, err := side.dentries(now)
-	if len(names) != 1 || err != nil {
-		return "", err
-	}
-	return fmt.Sprintf("%s has it under the name %q", sideName, names[0].Name), nil
+	return fmt.Sprintf("%s has it at %.200q", sideName, renamed.path), nil
 }
 
 func conflictAt(at position) Conflict {

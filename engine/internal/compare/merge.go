@@ -79,14 +79,35 @@ type merger struct {
 	groups   map[filesys.Dentry]bool // by our directory and first name; true if the group has been decided as one
 	chosen   map[string]bool         // the paths of Choices that have decided a conflict
 
+	followed   []followedRename
+	unfollowed map[ino]bool     // by the base's inode, the files whose renames an earlier plan could not follow
+	movedFiles map[ino]position // by their inode, the files of ours that only take its name
+
 	ourRoles, theirRoles roleFinder
 	bringsOutput         bool // A step takes a file of theirs that is not a source.
 }
 
 // Plan works out a merge. It costs what the two sides have changed since the base.
 func (h Host) Plan(merge Merge) (*Plan, error) {
-	m := &merger{
-		Merge: merge,
+	unfollowed := map[ino]bool{}
+	for {
+		m := h.newMerger(merge, unfollowed)
+		if err := m.planPaths(); err != nil {
+			return nil, err
+		}
+		if !m.checkRenames() {
+			continue
+		}
+		if err := m.requireChoicesUsed(); err != nil {
+			return nil, err
+		}
+		return m.Plan, m.finish()
+	}
+}
+
+func (h Host) newMerger(merge Merge, unfollowed map[ino]bool) *merger {
+	return &merger{
+		Merge: merge, unfollowed: unfollowed, movedFiles: map[ino]position{},
 		Plan: &Plan{
 			Host: h, detached: map[filesys.Dentry]ino{},
 			plannedOn: merge.Ours.Root, namesRead: map[filesys.Dentry]bool{}, inodesRead: map[ino]bool{},
@@ -101,29 +122,26 @@ func (h Host) Plan(merge Merge) (*Plan, error) {
 		ourChanges:   &pair{Host: h, a: merge.Base, b: merge.Ours},
 		sides:        &pair{Host: h, a: merge.Ours, b: merge.Theirs},
 	}
+}
+
+func (m *merger) planPaths() error {
 	base, err := m.Base.root()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	ours, err := m.Ours.root()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	theirs, err := m.Theirs.root()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if err := m.theirChanges.mark(); err != nil {
-		return nil, err
+		return err
 	}
 	m.resolved[nil] = ours
-	if err := m.planFrom(position{base: base, ours: ours, theirs: theirs}); err != nil {
-		return nil, err
-	}
-	if err := m.requireChoicesUsed(); err != nil {
-		return nil, err
-	}
-	return m.Plan, m.finish()
+	return m.planFrom(position{base: base, ours: ours, theirs: theirs})
 }
 
 // planFrom walks down from the root, and then plans what that walk has queued.
@@ -250,6 +268,9 @@ func (m *merger) decideWhole(at position) (remains bool, err error) {
 	}
 	if combined, err := m.combine(at); combined || err != nil {
 		return true, err
+	}
+	if followed, err := m.followRename(at); followed || err != nil {
+		return false, err
 	}
 	return m.resolveBothChanged(at)
 }

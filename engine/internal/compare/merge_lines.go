@@ -27,32 +27,42 @@ type combination struct {
 
 // combine plans a text file that both sides have changed, and reports false if it is a conflict after all.
 func (m *merger) combine(at position) (bool, error) {
+	c, err := m.combinationFor(at, at.path)
+	if c == nil || err != nil {
+		return false, err
+	}
+	return true, m.takeCombination(at, c)
+}
+
+// combinationFor returns nil unless the merge is to use a combination at a position. Without one, the conflict would be
+// at conflictPath.
+func (m *merger) combinationFor(at position, conflictPath *Path) (*combination, error) {
 	isFile := func(n node) bool { return n.Type() == syscall.S_IFREG && n.Size <= MaxMergedSize }
 	if m.WholeFiles || !isFile(at.ours) || !isFile(at.theirs) || at.base.exists() && !isFile(at.base) {
-		return false, nil
+		return nil, nil
 	}
 	if unmergeable, err := m.eitherSays(at, advice.Scope.IsUnmergeable); unmergeable || err != nil {
-		return false, err
+		return nil, err
 	}
 	c := m.combined[at.theirs.Ino]
 	if c != nil && (c.base != at.base.Ino || c.ours.Ino != at.ours.Ino) { // Its names were different files before.
-		return false, nil
+		return nil, nil
 	}
 	if c == nil {
 		var err error
 		if c, err = m.combinationAt(at); c == nil || err != nil {
-			return false, err
+			return nil, err
 		}
 	}
 	if c.marked {
-		if !m.Markers || m.choiceAt(at.path) != "" {
-			return false, nil
+		if !m.Markers || m.choiceAt(conflictPath) != "" {
+			return nil, nil
 		}
 		conflict := conflictAt(at)
 		conflict.Marked = true
 		m.Conflicts = append(m.Conflicts, conflict)
 	}
-	return true, m.takeCombination(at, c)
+	return c, nil
 }
 
 // combinationAt returns nil if the two sides' changes cannot be combined, or if they are the same.
@@ -112,13 +122,19 @@ func (m *merger) takeCombination(at position, c *combination) error {
 		m.Agreed = true
 		return nil
 	}
-	if m.combined[at.theirs.Ino] == nil {
-		m.combined[at.theirs.Ino], m.NewBytes = c, m.NewBytes+int64(len(c.content))
-		if err := m.Spend(int64(len(c.content))); err != nil {
-			return err
-		}
+	if err := m.keepCombination(at.theirs, c); err != nil {
+		return err
 	}
 	return m.take(at)
+}
+
+// keepCombination has a combination stand in for a file of theirs.
+func (m *merger) keepCombination(theirs node, c *combination) error {
+	if m.combined[theirs.Ino] != nil {
+		return nil
+	}
+	m.combined[theirs.Ino], m.NewBytes = c, m.NewBytes+int64(len(c.content))
+	return m.Spend(int64(len(c.content)))
 }
 
 // inodeToCombineIn returns the inode of ours that a combination can be written into, if there is one.

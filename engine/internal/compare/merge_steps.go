@@ -205,6 +205,9 @@ func (m *merger) addFile(at position) (err error) {
 	if at.theirs, err = m.Theirs.withRealAttrs(at.theirs); err != nil {
 		return err
 	}
+	if moved, found := m.movedFiles[at.theirs.Ino]; found {
+		return m.moveFile(moved, at)
+	}
 	s := step{in: at.in, name: at.path.name, inode: m.inodeFor[at.theirs.Ino]}
 	var reused node
 	var differs Aspects
