@@ -93,6 +93,21 @@ func TestAWatcherAndTheFeedHearOfWritesThroughS3AndTheAPI(t *testing.T) {
 		time.Minute, 20*time.Millisecond)
 }
 
+func TestAMountSeesAWriteThroughTheAPIUnderEachNameOfAFile(t *testing.T) {
+	need(t, "python3")
+	onEachMount(t, func(t *testing.T, s *site, _ func(string)) {
+		s.sh("echo old content > work/file; ln work/file work/link; cat work/link")
+		requireHeard := s.watching(watchers["watchdog"])
+		write := must(s.WriteFile(t.Context()))
+		require.NoError(t, write.Send(&coppicev1.WriteFileRequest{
+			Disk: "work", Path: []byte("file"), Data: []byte("new\n"), End: true,
+		}))
+		must(write.CloseAndReceive())
+		require.Equal(t, "new\nnew", s.sh("test work/file -ef work/link; cat work/file work/link"))
+		requireHeard("modified file", "modified link")
+	})
+}
+
 func TestAWatcherHearsOfALargeRollbackAndOfWhatItMayHaveMissed(t *testing.T) {
 	need(t, "python3")
 	s := serving(t)

@@ -37,6 +37,8 @@ type NewObject struct {
 	Lock  ObjectLock
 	// If, when it is set, is called with the key's latest version, and may refuse the change.
 	If Condition
+	// KeepLinks gives the content to every name of the file that it replaces. Otherwise the other names keep the old.
+	KeepLinks bool
 }
 
 // CheckPut fails as PutObject would, as far as that can be told without the bytes.
@@ -81,7 +83,7 @@ func (t *Txn) PutObject(o NewObject, p Payload, staged int64) (Object, error) {
 	}
 	t.raiseLimit(staged)
 	label := &record.Label{Sums: o.encode(), Parts: int32(len(o.Parts))}
-	return t.putLatest(h, content{Payload: p, metadata: metadata, label: label}, o.Lock)
+	return t.putLatest(h, content{Payload: p, metadata: metadata, label: label, keepLinks: o.KeepLinks}, o.Lock)
 }
 
 func (t *Txn) putLatest(h history, c content, lock ObjectLock) (Object, error) {

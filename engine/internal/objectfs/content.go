@@ -72,7 +72,8 @@ type content struct {
 	label    *record.Label
 	modified time.Time
 	// access is nil for new content, and for a directory.
-	access *access
+	access    *access
+	keepLinks bool // as in NewObject
 }
 
 // contentOf returns the content of a file or a kept version, without its lock.
@@ -120,6 +121,17 @@ func (t *Txn) fill(n *filesys.Inode, c content, kept vfs.Ino, lock *record.Lock)
 		return nil
 	}
 	return t.fs.Splice(n, 0, c.Size, c.Extents)
+}
+
+// overwrite gives content to a file, in place of all that it has.
+func (t *Txn) overwrite(ino vfs.Ino, c content, kept vfs.Ino) error {
+	n, err := t.fs.Overwrite(ino, c.Size, c.Extents)
+	if err != nil {
+		return err
+	}
+	dropFields(t.fs, ino)
+	c.putMetadata(t.fs, n, kept, nil)
+	return nil
 }
 
 // access is the owner, permissions and ACL that a file passes on to its versions, and to what replaces it.

@@ -146,6 +146,15 @@ func (t *Txn) install(l location, c content, kept vfs.Ino) error {
 	if l.blocked != nil {
 		return l.blocked
 	}
+	if c.keepLinks && l.entry.Type == syscall.S_IFREG {
+		old, err := t.Stat(l.entry.Ino)
+		if err != nil {
+			return err
+		}
+		if old.Links > 1 {
+			return t.overwrite(old.Ino, c, kept)
+		}
+	}
 	dir, err := t.makeDirs(l)
 	if err != nil {
 		return err

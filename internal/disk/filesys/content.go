@@ -43,6 +43,21 @@ func (t *Txn) EditFile(ino Ino, dropSetID bool) (Content, error) {
 	return Content{t: t, n: n, DroppedSetID: n.Mode != mode}, t.dropCapabilities(n)
 }
 
+// Overwrite replaces all of a regular file's bytes with extents, and returns its inode. Like any write, it sets the
+// file's times and drops its privileges.
+func (t *Txn) Overwrite(ino Ino, size int64, extents []Extent) (*Inode, error) {
+	file, err := t.EditFile(ino, true)
+	if err != nil {
+		return nil, err
+	}
+	if err := t.CheckChange(file.n); err != nil {
+		return nil, err
+	}
+	file.n.noteSpan(0)
+	file.n.Size = size
+	return file.n, t.Splice(file.n, 0, MaxFileSize, extents)
+}
+
 // EditImage starts a change to a block disk's image.
 func (t *Txn) EditImage(ino Ino, size int64) Content {
 	return Content{t: t, n: &Inode{Attr: Attr{Ino: ino, Size: size}}, fixed: true}

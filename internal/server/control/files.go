@@ -203,7 +203,7 @@ func (fileService) WriteFile(
 	}
 	defer content.Close()
 	stored, err := objects.Put(engine.NewObject{
-		Key: name, Sums: engine.Sums{ETag: hex.EncodeToString(digest.Sum(nil))},
+		Key: name, Sums: engine.Sums{ETag: hex.EncodeToString(digest.Sum(nil))}, KeepLinks: true,
 	}, content)
 	return &coppicev1.WriteFileResponse{Size: stored.Size}, pathError(name, err)
 }
