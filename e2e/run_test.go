@@ -37,6 +37,22 @@ func TestMountingABranchAtAnotherPathTellsOfRun(t *testing.T) {
 	require.NotContains(t, s.sh("coppice mount work again"), "coppice run")
 }
 
+func TestRunHidesTheMachinesOwnFilesOnlyWhenToldTo(t *testing.T) {
+	s := serving(t)
+	s.sh("echo branch > work/file; coppice branch work other; coppice unmount work; echo machine > work/file")
+	require.Contains(t, s.sh("! coppice run other -- true"), "would hide what this machine has at")
+	require.Equal(t, "branch\nmachine", s.sh("coppice run other --at work -- cat file; cat work/file"))
+	require.Equal(t, "branch", s.sh("rm work/file; coppice run other -- cat file"))
+}
+
+func TestABranchsTokenRunsWhereItsOriginWasWhenItWasBranched(t *testing.T) {
+	s := serving(t)
+	s.sh("coppice branch work other; coppice unmount work; coppice mount work secret")
+	require.Equal(t, s.path("secret"), s.sh("coppice run other -- pwd"))
+	require.Equal(t, s.path("work"),
+		s.sh("COPPICE_TOKEN=$(coppice token create --disk other 2> /dev/null) coppice run other -- pwd"))
+}
+
 func TestTryAndRunComposeInEitherOrder(t *testing.T) {
 	s := serving(t)
 	s.sh("echo good > work/file; coppice branch work other")

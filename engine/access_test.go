@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -186,4 +187,27 @@ func TestImagesCrossTenantsAndRemovingATenantRemovesItsData(t *testing.T) {
 	f.crash()
 	require.ErrorIs(t, second(f.Authenticate(secret, "")), ErrBadToken)
 	require.Zero(t, f.liveBytes())
+}
+
+func TestATokenLearnsWhereAnOriginWasMountedButNotWhereItIsNow(t *testing.T) {
+	const then, now = "the mount at /then", "the mount at /now"
+	f := newFixture(t)
+	f.create("a").Close()
+	mount := func(holder string) *Files {
+		return must(f.OpenFiles(t.Context(), Ref{Disk: "a"}, OpenOptions{Holder: holder}))
+	}
+	first := mount(then)
+	f.checkpoint("a@c")
+	f.branch("a", "b")
+	f.branch("b", "grandchild")
+	first.Close()
+	f.restart()
+	mount(now)
+	for _, ref := range []Ref{{Disk: "b"}, {Disk: "grandchild"}, {Disk: "a", Checkpoint: "c"}} {
+		limited, _ := f.grant(f.Access, TokenOptions{Ref: ref})
+		seen := slices.Concat(must(limited.Holders(t.Context(), ref))...)
+		require.Contains(t, seen, then, ref)
+		require.NotContains(t, seen, now, ref)
+		require.Contains(t, slices.Concat(must(f.Holders(t.Context(), ref))...), now, ref)
+	}
 }

@@ -27,7 +27,8 @@ func (a *Access) Watch(
 }
 
 // Holders returns who has the disk of a ref open, and who had it last. The same follows for each disk that it was
-// branched from, nearest first.
+// branched from, nearest first. Of a disk that the caller does not cover, it tells only where that was mounted when the
+// checkpoint or the branch was made.
 func (a *Access) Holders(ctx context.Context, ref Ref) ([][]string, error) {
 	return a.engine.history.Holders(ctx, a.caller, ref)
 }

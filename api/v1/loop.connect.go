@@ -49,7 +49,8 @@ const (
 type FileServiceClient interface {
 	// ReadFile streams one consistent state of a regular file.
 	ReadFile(context.Context, *ReadFileRequest) (*connect.ServerStreamForClient[ReadFileResponse], error)
-	// WriteFile replaces a file in one durable step, and makes any missing parent directories.
+	// WriteFile replaces a file in one durable step, and makes any missing parent directories. If the file has
+	// hard links, all of its names get the new content.
 	WriteFile(context.Context) (*connect.ClientStreamForClientSimple[WriteFileRequest, WriteFileResponse], error)
 	ListFiles(context.Context, *ListFilesRequest) (*connect.ServerStreamForClient[ListFilesResponse], error)
 	// SearchFiles finds the lines of text files that match a pattern.
@@ -148,7 +149,8 @@ func (c *fileServiceClient) RemoveFile(ctx context.Context, req *RemoveFileReque
 type FileServiceHandler interface {
 	// ReadFile streams one consistent state of a regular file.
 	ReadFile(context.Context, *ReadFileRequest, *connect.ServerStream[ReadFileResponse]) error
-	// WriteFile replaces a file in one durable step, and makes any missing parent directories.
+	// WriteFile replaces a file in one durable step, and makes any missing parent directories. If the file has
+	// hard links, all of its names get the new content.
 	WriteFile(context.Context, *connect.ClientStream[WriteFileRequest]) (*WriteFileResponse, error)
 	ListFiles(context.Context, *ListFilesRequest, *connect.ServerStream[ListFilesResponse]) error
 	// SearchFiles finds the lines of text files that match a pattern.

@@ -1363,6 +1363,7 @@ func (x *GetHomeRequest) GetHost() string {
 type GetHomeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The path at which the disk's origin is, or last was, mounted. If that is not known, it is the disk's own, or empty.
+	// A token that does not cover the origin gets the path as of when the branch or the checkpoint was made.
 	Dir string `protobuf:"bytes,1,opt,name=dir,proto3" json:"dir,omitempty"`
 	// True if the path is that of a disk which the ref's own was branched from.
 	Inherited bool `protobuf:"varint,2,opt,name=inherited,proto3" json:"inherited,omitempty"`

@@ -81,13 +81,13 @@ func (h *History) addBranches(
 	if !source.IsCheckpoint() {
 		origin = h.addAutomatic(ch, source, "branch-", "branched as "+names[0])
 	}
-	content := origin
+	content, homes := origin, h.homesOfBranch(origin)
 	if opts.Image {
 		files := h.Catalog.ImageFiles(source)
 		if files == nil {
 			return nil, errs.New(errs.ErrBusy, "the image was just replaced; try again")
 		}
-		content = files.Info()
+		content, homes = files.Info(), nil // An image may be another tenant's.
 	}
 	listed, ancestors := make(map[string]bool, len(names)), branchAncestors(origin)
 	for _, name := range names {
@@ -100,6 +100,7 @@ func (h *History) addBranches(
 		listed[name] = true
 		info := ch.Add(name, content)
 		info.Origin, info.Parent, info.Ancestors = origin.GetId(), origin.GetId(), ancestors
+		info.Homes = homes
 		if caller.Grant().GetBranches() {
 			info.MadeBy = caller.Token().GetId()
 		}

@@ -96,6 +96,7 @@ func addCheckpoint(ch *catalog.Change, disk *catalog.Entry, prefix string) *reco
 	info := ch.Add(nextName(), source)
 	info.Disk, info.Parent = source.GetId(), source.GetParent()
 	info.ObjectLock, info.Ancestors = source.GetObjectLock(), source.GetAncestors()
+	info.Homes = homesAmong(disk.Holders())
 	source.Parent = info.GetId()
 	ch.Put(source)
 	return info

@@ -1331,8 +1331,11 @@ type Entry struct {
 	// For a checkpoint that is older than a try, the id of the try whose command marked it good.
 	MarkedGoodByTry uint64 `protobuf:"varint,31,opt,name=marked_good_by_try,json=markedGoodByTry,proto3" json:"marked_good_by_try,omitempty"`
 	// For a files disk. Its checkpoints and branches do not inherit these. Format 2.
-	Cors          []*CorsRule      `protobuf:"bytes,32,rep,name=cors,proto3" json:"cors,omitempty"`
-	Lifecycle     []*LifecycleRule `protobuf:"bytes,33,rep,name=lifecycle,proto3" json:"lifecycle,omitempty"`
+	Cors      []*CorsRule      `protobuf:"bytes,32,rep,name=cors,proto3" json:"cors,omitempty"`
+	Lifecycle []*LifecycleRule `protobuf:"bytes,33,rep,name=lifecycle,proto3" json:"lifecycle,omitempty"`
+	// The holders that were mounts: for a checkpoint, those of its disk when it was made; for a branch, those of the
+	// checkpoint that it began as, and then those of that checkpoint's disk. Release 1 ignores them.
+	Homes         []string `protobuf:"bytes,34,rep,name=homes,proto3" json:"homes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1594,6 +1597,13 @@ func (x *Entry) GetCors() []*CorsRule {
 func (x *Entry) GetLifecycle() []*LifecycleRule {
 	if x != nil {
 		return x.Lifecycle
+	}
+	return nil
+}
+
+func (x *Entry) GetHomes() []string {
+	if x != nil {
+		return x.Homes
 	}
 	return nil
 }
@@ -3089,7 +3099,7 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x03key\x18\x02 \x01(\fR\x03key\x12\x1b\n" +
 	"\tunix_nano\x18\x03 \x01(\x03R\bunixNano\x12\x14\n" +
 	"\x05first\x18\x04 \x01(\x04R\x05first\x12\x12\n" +
-	"\x04last\x18\x05 \x01(\x04R\x04last\"\x87\n" +
+	"\x04last\x18\x05 \x01(\x04R\x04last\"\x9d\n" +
 	"\n" +
 	"\x05Entry\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
@@ -3129,7 +3139,8 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x14tokens_ended_through\x18\x1e \x01(\x04R\x12tokensEndedThrough\x12+\n" +
 	"\x12marked_good_by_try\x18\x1f \x01(\x04R\x0fmarkedGoodByTry\x12,\n" +
 	"\x04cors\x18  \x03(\v2\x18.coppice.record.CorsRuleR\x04cors\x12;\n" +
-	"\tlifecycle\x18! \x03(\v2\x1d.coppice.record.LifecycleRuleR\tlifecycle\x1a/\n" +
+	"\tlifecycle\x18! \x03(\v2\x1d.coppice.record.LifecycleRuleR\tlifecycle\x12\x14\n" +
+	"\x05homes\x18\" \x03(\tR\x05homes\x1a/\n" +
 	"\x05Label\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value\"e\n" +

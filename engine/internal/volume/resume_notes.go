@@ -214,6 +214,11 @@ func (v *Volume) LastEnding() *record.Ending {
 	return last
 }
 
-// LastHolder returns who had the last session that ended here, even if the store has been restored since. It needs the
-// volume's lock.
-func (v *Volume) LastHolder() string { return v.resume.GetLast().GetHolder() }
+// Holders returns who may write now, and then who had the last session that ended here, even if the store has been
+// restored since. It needs the volume's lock, or the barrier held exclusively.
+func (v *Volume) Holders() (holders []string) {
+	for _, w := range v.resume.GetWriters() {
+		holders = append(holders, w.GetHolder())
+	}
+	return append(holders, v.resume.GetLast().GetHolder())
+}
