@@ -48,10 +48,15 @@ func TestEightAttemptsOnAPythonProjectWithAnEditableInstall(t *testing.T) {
 	need(t, "python3", "git")
 	s := serving(t)
 	s.sh(`cd work; mkdir -p src/shop; python3 -m venv .venv; git init -q
-		printf '%%s\n' .venv __pycache__ > .gitignore
+		printf '%%s\n' .venv __pycache__ '*.egg-info' > .gitignore
 		printf 'def tax():\n    return 10\n\n\ndef discount():\n    return 1\n' > src/shop/__init__.py
 		echo 'import shop; assert shop.tax() > 0 < shop.discount()' > check.py
-		echo $PWD/src > $(echo .venv/lib/*/site-packages)/__editable__.shop.pth
+		printf '%%s\n' '[project]' 'name = "shop"' 'version = "1"' \
+			'[build-system]' 'requires = ["setuptools"]' 'build-backend = "setuptools.build_meta"' > pyproject.toml
+		# The build borrows the tests' own setuptools, since a new environment's cannot make a wheel.
+		PYTHONPATH=$(python3 -c 'import site; print(site.getsitepackages()[0])') \
+			.venv/bin/pip --disable-pip-version-check install -q --no-build-isolation --no-index -e .
+		grep -qx $PWD/src .venv/lib/*/site-packages/__editable__*.pth
 		git add .; git commit -qm base; .venv/bin/python check.py`)
 
 	require.Equal(t, "2 5 7", s.eightAttempts(`
