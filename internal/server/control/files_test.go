@@ -150,7 +150,7 @@ func TestAWatcherThatStopsReadingIsEndedAndAnIdleOneIsNot(t *testing.T) {
 	idle := must(disks.Watch(t.Context(), &coppicev1.WatchRequest{Disk: "work"}))
 	require.True(t, idle.Receive(), idle.Err())
 	stalled := must(disks.Watch(t.Context(), &coppicev1.WatchRequest{Disk: "work", Since: "work@empty"}))
-	defer stalled.Close()
+	defer func() { _ = stalled.Close() }()
 
 	select {
 	case <-ended:
