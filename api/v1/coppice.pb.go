@@ -1436,7 +1436,11 @@ type ImportDiskRequest struct {
 	Step isImportDiskRequest_Step `protobuf_oneof:"step"`
 	// With disk, the bytes of data that the pieces will carry, or a lower bound. If so much could not fit the quota even
 	// after deleted disks were purged, the import is refused at once, and nothing is purged.
-	DataSize      int64 `protobuf:"varint,4,opt,name=data_size,json=dataSize,proto3" json:"data_size,omitempty"`
+	DataSize int64 `protobuf:"varint,4,opt,name=data_size,json=dataSize,proto3" json:"data_size,omitempty"`
+	// With disk, up to 8 other files disks or checkpoints of the tenant. Data that one of them has at the same path and
+	// offset is shared with it, and not stored again. The server compares the bytes, so these never affect what the new
+	// disk holds. Any that cannot be read is ignored.
+	ShareWith     []string `protobuf:"bytes,5,rep,name=share_with,json=shareWith,proto3" json:"share_with,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1510,6 +1514,13 @@ func (x *ImportDiskRequest) GetDataSize() int64 {
 		return x.DataSize
 	}
 	return 0
+}
+
+func (x *ImportDiskRequest) GetShareWith() []string {
+	if x != nil {
+		return x.ShareWith
+	}
+	return nil
 }
 
 type isImportDiskRequest_Step interface {
@@ -6315,12 +6326,14 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	" \x03(\v2\x11.coppice.v1.XattrR\x06xattrs\"1\n" +
 	"\x05Xattr\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\fR\x04name\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\fR\x05value\"\xac\x01\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value\"\xcb\x01\n" +
 	"\x11ImportDiskRequest\x123\n" +
 	"\x04disk\x18\x01 \x01(\v2\x1d.coppice.v1.CreateDiskRequestH\x00R\x04disk\x12)\n" +
 	"\x05piece\x18\x02 \x01(\v2\x11.coppice.v1.PieceH\x00R\x05piece\x12\x12\n" +
 	"\x03end\x18\x03 \x01(\bH\x00R\x03end\x12\x1b\n" +
-	"\tdata_size\x18\x04 \x01(\x03R\bdataSizeB\x06\n" +
+	"\tdata_size\x18\x04 \x01(\x03R\bdataSize\x12\x1d\n" +
+	"\n" +
+	"share_with\x18\x05 \x03(\tR\tshareWithB\x06\n" +
 	"\x04step\"\xa1\x01\n" +
 	"\x12ImportDiskResponse\x12$\n" +
 	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskR\x04disk\x129\n" +

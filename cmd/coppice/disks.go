@@ -7,6 +7,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/cli/oci"
 	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
@@ -17,6 +18,7 @@ func (a *app) create() *cobra.Command {
 	var refresh *duration
 	var m *marks
 	var owner ownerFlag
+	var platform oci.Platform
 	cmd := &cobra.Command{
 		Use:   "create DISK",
 		Short: "Make a files disk or a block disk",
@@ -27,11 +29,16 @@ makes a files disk. A raw image makes a block disk, of the image's size unless -
 larger one. If the import fails, or its input is cut short, no disk is made. POSIX ACLs are kept. A
 path with any other ACL is named, and its mode is narrowed so that nobody gains access.
 
+--from also takes a container image, and unpacks its root: oci://REGISTRY/IMAGE:TAG, an archive
+from docker save, or an OCI layout. With --block, an image, a folder or a tar archive becomes an
+ext4 file system of that size, such as a virtual machine's root.
+
 --link makes it a view of an existing bucket, and copies nothing. Objects are read when they are
 needed, and changes are written back as plain objects.`,
 		Example: `  coppice create work
   coppice create repo --from ./project
   coppice create vm --block 20GiB --from rootfs.img
+  coppice create root --block 20GiB --from oci://registry.example.com/python:3.13
   coppice create data --link s3://datasets/corpus`,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			request := &coppicev1.CreateDiskRequest{Name: args[0], Owner: owner.owner}
@@ -53,13 +60,16 @@ needed, and changes are written back as plain objects.`,
 			if flags.Changed("owner") && flags.Changed("from") {
 				return usagef("imported files keep their own owners, so --owner cannot be used with --from")
 			}
+			if flags.Changed("platform") && !flags.Changed("from") {
+				return usagef("--platform needs --from")
+			}
 			if flags.Changed("link") {
 				if request.Link, err = linkOptions(url, refresh, readOnly); err != nil {
 					return err
 				}
 			}
 			if cmd.Flags().Changed("from") {
-				return a.createFrom(cmd.Context(), request, from)
+				return a.createFrom(cmd.Context(), request, from, platform)
 			}
 			made, err := a.client.CreateDisk(cmd.Context(), request)
 			if err != nil {
@@ -71,7 +81,9 @@ needed, and changes are written back as plain objects.`,
 		},
 	}
 	cmd.Flags().Var(&blockSize, "block", "make a block disk of this size, such as 20GiB")
-	cmd.Flags().StringVar(&from, "from", "", "import this folder, tar archive or raw image `path`")
+	cmd.Flags().StringVar(&from, "from", "",
+		"import this `source`: a folder, a tar archive, a raw image or a container image")
+	cmd.Flags().Var(&platform, "platform", "with --from, choose this platform's container image")
 	cmd.Flags().StringVar(&url, "link", "", "show the existing bucket at this `URL`")
 	cmd.Flags().BoolVar(&readOnly, "read-only", false,
 		"with --link, never write the bucket; branches can still be written")

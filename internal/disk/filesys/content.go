@@ -226,33 +226,54 @@ func (c Content) checkRoom(from, to int64) error {
 
 // Copy makes up to n bytes at offset share the extents of a span of source, and returns how many bytes it has shared.
 func (c Content) Copy(offset int64, source Ino, from, n int64) (int64, error) {
-	var extents []Extent
+	span, err := c.t.SharedSpan(source, from, n)
+	if err != nil {
+		return 0, err
+	}
+	return span.Length, c.Share(offset, span)
+}
+
+// SharedSpan is a span of a file, as the extents that another file can share. Their offsets count from its start.
+type SharedSpan struct {
+	Length  int64
+	extents []Extent
+}
+
+// SharedSpan returns as much of n bytes at an offset as one edit can share.
+func (v View) SharedSpan(source Ino, from, n int64) (SharedSpan, error) {
+	span := SharedSpan{Length: n}
 	var notImported error
-	err := c.t.Extents(source, from, from+n, func(e Extent) bool {
+	err := v.Extents(source, from, from+n, func(e Extent) bool {
 		e = e.Clip(from, from+n)
 		if e.Remote && e.From == from {
 			notImported = e.NotImported(source)
 		}
-		if len(extents) == maxExtentsAtOnce || e.Remote {
-			n = e.From - from
+		if len(span.extents) == maxExtentsAtOnce || e.Remote {
+			span.Length = e.From - from
 			return false
 		}
-		extents = append(extents, e.Shifted(offset-from))
+		span.extents = append(span.extents, e.Shifted(-from))
 		return true
 	})
 	if err != nil {
-		return 0, err
+		return span, err
 	}
-	if notImported != nil {
-		return 0, notImported
-	}
+	return span, notImported
+}
+
+// Share puts a span at an offset.
+func (c Content) Share(offset int64, span SharedSpan) error {
 	if err := c.changeFrom(offset); err != nil {
-		return 0, err
+		return err
 	}
-	if err := c.Extend(offset + n); err != nil {
-		return 0, err
+	if err := c.Extend(offset + span.Length); err != nil {
+		return err
 	}
-	return n, c.t.Splice(c.n, offset, offset+n, extents)
+	extents := make([]Extent, len(span.extents))
+	for i, e := range span.extents {
+		extents[i] = e.Shifted(offset)
+	}
+	return c.t.Splice(c.n, offset, offset+span.Length, extents)
 }
 
 // A log that is written one line at a time would keep one extent for each line. So when a small write

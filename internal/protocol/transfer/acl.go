@@ -93,6 +93,29 @@ func narrowForACLs(e *coppicev1.Entry) *coppicev1.DroppedAcl {
 	}
 }
 
+// keepStorableXattrs leaves an entry with the attributes and the mode that it would have on a disk. It returns what
+// narrowForACLs does.
+func keepStorableXattrs(e *coppicev1.Entry) *coppicev1.DroppedAcl {
+	dropped := narrowForACLs(e)
+	var kept []*coppicev1.Xattr
+	for _, xattr := range e.GetXattrs() {
+		if list := storableACL(e, xattr); list != nil && string(xattr.GetName()) == vfs.AccessACL {
+			if dropped.GetMode() != dropped.GetOldMode() {
+				list = list.WithMode(e.GetMode())
+			}
+			e.Mode, xattr.Value = list.ApplyTo(e.GetMode()), list.Encode()
+			if !list.IsExtended() {
+				continue
+			}
+		}
+		if keepsXattr(e, xattr) {
+			kept = append(kept, xattr)
+		}
+	}
+	e.Xattrs = kept
+	return dropped
+}
+
 func posixLimits(list acl.ACL) aclLimits {
 	if list == nil {
 		return ownerOnly

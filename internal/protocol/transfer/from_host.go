@@ -14,14 +14,13 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/engine"
 )
 
 // FromImage reads the first size bytes of a raw image, which may be a file or a device.
 func FromImage(image *os.File, size int64) Source {
 	return func(put Sink) error {
 		return send(put, func(s *sender) error {
-			s.pendingEntry = &coppicev1.Entry{Path: []byte(engine.ImageName), Mode: syscall.S_IFREG, Size: size}
+			s.pendingEntry = imageEntry(size)
 			info, err := image.Stat()
 			if err != nil {
 				return err

@@ -5,6 +5,8 @@ import (
 	"fmt"
 )
 
+const extFormat = "file system"
+
 // requireWholeImage refuses a raw image that is shorter than its own partition table or file system says.
 // Head is the start of the image. Any other content has no end that could be checked.
 func requireWholeImage(name string, head []byte, size int64) error {
@@ -44,5 +46,5 @@ func declaredSize(head []byte) (what string, size uint64) {
 	if numbers.Uint32(super[incompatibleFeatures:])&feature64Bit != 0 {
 		blocks |= uint64(numbers.Uint32(super[blocksHigh:])) << 32
 	}
-	return "file system", blocks * (1024 << shift)
+	return extFormat, blocks * (1024 << shift)
 }

@@ -23,6 +23,14 @@ type Input struct {
 	Source Source
 	Kind   engine.Kind
 	Size   int64 // the size of a raw image
+	// HoldsExt4 is set for a raw image that is an ext2, ext3 or ext4 file system.
+	HoldsExt4 bool
+	// Folder is the path of the input, if it is a folder.
+	Folder string
+	// Archive is the tar archive that Source reads, decompressed. It is nil for other input.
+	Archive io.Reader
+	// ArchiveFile is set if the input is a file that holds a tar archive and is not compressed, whatever its Kind.
+	ArchiveFile *io.SectionReader
 }
 
 const sniffSize, tarBlockSize = 3072, 512
@@ -62,17 +70,29 @@ func (x *xzInput) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// Identify tells a folder, a tar archive (compressed or not) and a raw image apart. If raw is set,
-// a tar archive is taken for an image too.
-func Identify(f *os.File, raw bool) (Input, error) {
+// Decompress returns what r holds, whether that is compressed or not.
+func Decompress(r io.Reader) (io.Reader, error) {
+	content := bufio.NewReaderSize(r, pieceSize)
+	head, err := content.Peek(sniffSize)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	if decompress := decompressors[mimetype.Detect(head).String()]; decompress != nil {
+		return decompress(content)
+	}
+	return content, nil
+}
+
+// Identify tells a folder, a tar archive (compressed or not) and a raw image apart. A raw image may hold
+// any bytes, even a tar archive. So if the input is for a block disk, a file that is not compressed is taken for an
+// archive only if its name promises one, or if it is stdin.
+func Identify(f *os.File, forBlockDisk bool) (Input, error) {
 	info, err := f.Stat()
 	switch {
 	case err != nil:
 		return Input{}, err
-	case info.IsDir() && raw:
-		return Input{}, fmt.Errorf("%s is a folder, which makes a files disk; a block disk needs a raw image", f.Name())
 	case info.IsDir():
-		return Input{Source: FromFolder(f.Name()), Kind: engine.KindFiles}, nil
+		return Input{Source: FromFolder(f.Name()), Kind: engine.KindFiles, Folder: f.Name()}, nil
 	}
 	content := bufio.NewReaderSize(f, pieceSize)
 	head, err := content.Peek(sniffSize)
@@ -88,22 +108,27 @@ func Identify(f *os.File, raw bool) (Input, error) {
 				f.Name(), format)
 		}
 	}
-	switch kind := mimetype.Detect(head); {
-	case raw && decompressors[kind.String()] != nil:
-		return Input{}, fmt.Errorf("%s is compressed; decompress a raw image first", f.Name())
-	case raw:
+	kind, namedAsArchive := mimetype.Detect(head), archiveName.MatchString(f.Name())
+	input := Input{Source: FromTar(content), Kind: engine.KindFiles, Archive: content}
+	if kind.Is("application/x-tar") && info.Mode().IsRegular() && f != os.Stdin {
+		input.ArchiveFile = io.NewSectionReader(f, 0, info.Size())
+	}
+	switch {
 	case kind.Is("application/x-tar"):
-		return Input{Source: FromTar(content), Kind: engine.KindFiles}, nil
+		if !forBlockDisk || namedAsArchive || f == os.Stdin || info.Mode().Type() == os.ModeNamedPipe {
+			return input, nil
+		}
 	case decompressors[kind.String()] != nil:
 		archive, err := decompressors[kind.String()](content)
-		return Input{Source: FromTar(archive), Kind: engine.KindFiles}, explainArchive(err)
+		return Input{Source: FromTar(archive), Kind: engine.KindFiles, Archive: archive}, ExplainArchive(err)
+	case forBlockDisk && !namedAsArchive:
 	case kind.Is("application/zip"):
 		return Input{}, fmt.Errorf("%s is a zip archive; unpack it, and import the folder", f.Name())
 	case len(head) < tarBlockSize && (f == os.Stdin || bytes.IndexByte(head, 0) >= 0):
 		// It is too short to recognise, and much likelier to be the start of an archive than a whole image.
 		return Input{}, fmt.Errorf("%s is cut short: it has only %d bytes", f.Name(), len(head))
-	case archiveName.MatchString(f.Name()):
-		return Input{Source: FromTar(content), Kind: engine.KindFiles}, nil
+	case namedAsArchive:
+		return input, nil
 	}
 	size, err := f.Seek(0, io.SeekEnd)
 	if err != nil {
@@ -112,5 +137,9 @@ func Identify(f *os.File, raw bool) (Input, error) {
 	if err := requireWholeImage(f.Name(), head, size); err != nil {
 		return Input{}, err
 	}
-	return Input{Source: FromImage(f, size), Kind: engine.KindBlock, Size: size}, nil
+	format, _ := declaredSize(head)
+	return Input{
+		Source: FromImage(f, size), Kind: engine.KindBlock, Size: size, HoldsExt4: format == extFormat,
+		ArchiveFile: input.ArchiveFile,
+	}, nil
 }

@@ -13,12 +13,12 @@ var errPastLimit = errors.New("the data is past the limit")
 
 // DataSize returns how much data an import of f would store, by reading f as Identify would and then rewinding it.
 // It stops counting once that is more than limit. It returns zero for input that can be read only once, like a pipe.
-func DataSize(f *os.File, raw bool, limit int64) (int64, error) {
+func DataSize(f *os.File, forBlockDisk bool, limit int64) (int64, error) {
 	start, err := f.Seek(0, io.SeekCurrent)
 	if canRewind := err == nil; !canRewind {
 		return 0, nil
 	}
-	input, err := Identify(f, raw)
+	input, err := Identify(f, forBlockDisk)
 	if err != nil {
 		return 0, err
 	}

@@ -43,30 +43,33 @@ var (
 
 // FromTar reads a tar archive up to its end marker, and then the rest of r, which must be padding.
 func FromTar(r io.Reader) Source {
-	return func(put Sink) error {
-		return explainArchive(send(put, func(s *sender) error {
-			archive := tar.NewReader(noEOFReader{r})
-			for empty := true; ; empty = false {
-				header, err := archive.Next()
-				if errors.Is(err, io.EOF) {
-					err = s.requireZeros(r)
-					if empty && errors.Is(err, errAfterEnd) {
-						return tar.ErrHeader // A disk image that starts with zeros looks like an empty archive.
-					}
-					return err
-				}
-				if err != nil {
-					return err
-				}
-				if err := s.tarEntry(header, archive); err != nil {
-					return err
-				}
-			}
-		}))
-	}
+	return func(put Sink) error { return readTar(tar.NewReader(noEOFReader{r}), r, put) }
 }
 
-func explainArchive(err error) error {
+// readTar sends an archive's entries. R is what the archive reads from.
+func readTar(archive *tar.Reader, r io.Reader, put Sink) error {
+	return ExplainArchive(send(put, func(s *sender) error {
+		for empty := true; ; empty = false {
+			header, err := archive.Next()
+			if errors.Is(err, io.EOF) {
+				err = s.requireZeros(r)
+				if empty && errors.Is(err, errAfterEnd) {
+					return tar.ErrHeader // A disk image that starts with zeros looks like an empty archive.
+				}
+				return err
+			}
+			if err != nil {
+				return err
+			}
+			if err := s.tarEntry(header, archive); err != nil {
+				return err
+			}
+		}
+	}))
+}
+
+// ExplainArchive rewords an error from reading an archive.
+func ExplainArchive(err error) error {
 	switch {
 	case errors.Is(err, io.ErrUnexpectedEOF):
 		return errors.New("the archive is cut short; copy or make it again")

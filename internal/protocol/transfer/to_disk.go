@@ -21,12 +21,29 @@ type Report struct {
 	// DroppedACLs are the first of the DroppedACLCount entries that had ACLs.
 	DroppedACLs     []*coppicev1.DroppedAcl
 	DroppedACLCount int64
+
+	listedBytes int // the length of the listed paths
+}
+
+// add notes the ACLs that were dropped from a path, if any were.
+func (r *Report) add(name string, dropped *coppicev1.DroppedAcl) {
+	if dropped == nil {
+		return
+	}
+	r.DroppedACLCount++
+	if len(r.DroppedACLs) < maxListedACLs && r.listedBytes <= maxListedBytes {
+		r.listedBytes += len(name)
+		dropped.Path = []byte(name)
+		r.DroppedACLs = append(r.DroppedACLs, dropped)
+	}
 }
 
 // ToDisk writes a source into a new disk. As with tar, missing directories are made, a later entry
-// replaces an earlier one, and owners are kept only if the server runs as root.
-func ToDisk(files *engine.Files, source Source) (Report, error) {
-	w := &diskWriter{files: files, dirs: map[engine.Ino]lateAttrs{}}
+// replaces an earlier one, and owners are kept only if the server runs as root. Data that is the same in
+// one of the frozen sessions shareWith is shared with it.
+func ToDisk(files *engine.Files, source Source, shareWith ...*engine.Files) (Report, error) {
+	w := &diskWriter{files: files, dirs: map[engine.Ino]lateAttrs{}, sharer: newSharer(shareWith)}
+	defer w.sharer.moveTo("")
 	w.parents = cursor[engine.Ino]{root: engine.Root, enter: w.directory}
 	if err := receive(source, w); err != nil {
 		return Report{}, err
@@ -58,9 +75,9 @@ type diskWriter struct {
 	file     *engine.File
 	narrowed bool // Its mode was narrowed, for an ACL that was dropped.
 
-	parents     cursor[engine.Ino]
-	report      Report
-	listedBytes int // the length of the report's paths
+	parents cursor[engine.Ino]
+	sharer  *sharer
+	report  Report
 }
 
 func owner(uid, gid uint32) (uint32, uint32) {
@@ -81,8 +98,7 @@ func (w *diskWriter) directory(parent engine.Ino, name, path string) (engine.Ino
 		return 0, err
 	}
 	if attr.Type() == syscall.S_IFLNK {
-		return 0, fmt.Errorf("%w: its path goes through the symbolic link %q, which could lead outside the disk",
-			engine.ErrInvalid, path)
+		return 0, errThroughSymlink(path)
 	}
 	if !attr.IsDir() {
 		return 0, fmt.Errorf("%q is %w", path, engine.ErrNotDir)
@@ -109,6 +125,7 @@ func (w *diskWriter) start(name string, e *coppicev1.Entry) (err error) {
 	}
 	w.ino = attr.Ino
 	if err == nil && hasData(e) {
+		w.sharer.moveTo(name)
 		w.file, err = w.files.Open(attr.Ino, true)
 	}
 	return err
@@ -117,15 +134,7 @@ func (w *diskWriter) start(name string, e *coppicev1.Entry) (err error) {
 func (w *diskWriter) dropACLs(name string, e *coppicev1.Entry) {
 	dropped := narrowForACLs(e)
 	w.narrowed = dropped.GetMode() != dropped.GetOldMode()
-	if dropped == nil {
-		return
-	}
-	w.report.DroppedACLCount++
-	if len(w.report.DroppedACLs) < maxListedACLs && w.listedBytes <= maxListedBytes {
-		w.listedBytes += len(name)
-		dropped.Path = []byte(name)
-		w.report.DroppedACLs = append(w.report.DroppedACLs, dropped)
-	}
+	w.report.add(name, dropped)
 }
 
 func (w *diskWriter) link(name string, rawTarget []byte) error {
@@ -175,6 +184,9 @@ func (w *diskWriter) addName(
 }
 
 func (w *diskWriter) write(offset int64, data []byte) error {
+	if w.sharer.share(w.file, offset, data) {
+		return nil
+	}
 	_, err := w.file.WriteAt(data, offset)
 	return err
 }

@@ -48,6 +48,11 @@ func cleanPath(raw []byte) (string, error) {
 	return path.Clean(name), nil
 }
 
+func errThroughSymlink(link string) error {
+	return fmt.Errorf("%w: its path goes through the symbolic link %q, which could lead outside the disk",
+		engine.ErrInvalid, link)
+}
+
 // sender cuts files into pieces. A file's entry travels with its first data, if it has any.
 type sender struct {
 	put          Sink

@@ -3,6 +3,8 @@ package transfer
 import (
 	"archive/tar"
 	"bytes"
+	"compress/gzip"
+	"errors"
 	"fmt"
 	"hash/crc32"
 	"os"
@@ -159,14 +161,21 @@ func TestAnExportKeepsAPrivateFolderPrivateAndRefusesMisleadingNames(t *testing.
 }
 
 func TestImagesThatAreNotRawAreRefused(t *testing.T) {
+	var compressed bytes.Buffer
+	w := gzip.NewWriter(&compressed)
+	_, err := w.Write(bytes.Repeat([]byte("raw image"), 1000))
+	require.NoError(t, errors.Join(err, w.Close()))
 	for message, content := range map[string]string{
-		"qcow2": "QFI\xfb\x00", "VMDK": "KDMV\x01", "compressed": "\x1f\x8b\x08\x00",
+		"qcow2": "QFI\xfb\x00", "VMDK": "KDMV\x01", "must not be compressed": compressed.String(),
 	} {
 		path := filepath.Join(t.TempDir(), "image")
 		require.NoError(t, os.WriteFile(path, []byte(content), 0o600))
 		f, err := os.Open(path)
 		require.NoError(t, err)
-		_, err = Identify(f, true)
+		input, err := Identify(f, true)
+		if err == nil {
+			err = input.Source(func(*coppicev1.Piece) error { return nil })
+		}
 		require.ErrorContains(t, err, message)
 		require.NoError(t, f.Close())
 	}

@@ -23,8 +23,20 @@ func (s diskService) ImportDisk(
 	request := stream.Msg().GetDisk()
 	opts := createOptions(request)
 	opts.FillSize = stream.Msg().GetDataSize()
+	shareWith, err := parseShareWith(stream.Msg().GetShareWith())
+	if err != nil {
+		return nil, err
+	}
 	var report transfer.Report
 	opts.Fill = func(files *engine.Files) (err error) {
+		var others []*engine.Files
+		for _, ref := range shareWith {
+			other, err := caller(ctx).OpenFiles(ctx, ref, engine.OpenOptions{Frozen: true, Holder: "an import"})
+			if err == nil { // Otherwise the import only takes more space.
+				defer other.Close()
+				others = append(others, other)
+			}
+		}
 		report, err = transfer.ToDisk(files, func(put transfer.Sink) error {
 			for stream.Receive() && stream.Msg().GetPiece() != nil {
 				if err := put(stream.Msg().GetPiece()); err != nil {
@@ -35,13 +47,26 @@ func (s diskService) ImportDisk(
 				return cmp.Or(stream.Err(), errCutShort)
 			}
 			return nil
-		})
+		}, others...)
 		return err
 	}
 	disk, err := caller(ctx).Create(ctx, request.GetName(), opts)
 	return &coppicev1.ImportDiskResponse{
 		Disk: diskMessage(disk), DroppedAcls: report.DroppedACLs, DroppedAclCount: report.DroppedACLCount,
 	}, err
+}
+
+func parseShareWith(names []string) (refs []engine.Ref, err error) {
+	if len(names) > transfer.MaxShareWith {
+		return nil, fmt.Errorf("%w: an import shares with at most %d disks", engine.ErrInvalid, transfer.MaxShareWith)
+	}
+	refs = make([]engine.Ref, len(names))
+	for i, name := range names {
+		if refs[i], err = engine.ParseRef(name); err != nil {
+			return nil, err
+		}
+	}
+	return refs, nil
 }
 
 func (s diskService) Export(
