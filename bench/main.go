@@ -58,6 +58,8 @@ var suites = []suite{
 	{"devices-memory", "", manyDevices},
 	{"sandboxes-pause", "qemu-system-x86_64", withGuest(pausing)},
 	{"sandboxes-forks", "qemu-system-x86_64", withGuest(forking)},
+	{"sandboxes-sizes", "qemu-system-x86_64", withGuest(guestSizes)},
+	{"sandboxes-sharing", "qemu-system-x86_64", withGuest(sharingMemory)},
 	{"files-source", "git", fileWorkloads},
 	{"files-large", "", largeFiles},
 	{"files-appends", "", appends},

@@ -28,13 +28,17 @@ func withGuest(suite func(*run)) func(*run) {
 }
 
 func (r *run) bootSandbox(name string) {
+	r.bootEmptySandbox(name, scaled[int64](guestMiB<<20))
+	r.inSandbox(name, guestWork())
+}
+
+func (r *run) bootEmptySandbox(name string, memory int64) {
 	kernel, initrd := must(os.Open(guestFile("vmlinuz"))), must(os.Open(guestFile("initrd")))
 	defer kernel.Close()
 	defer initrd.Close()
-	settings := &coppicev1.SandboxSettings{Runtime: "qemu", Memory: scaled[int64](guestMiB << 20)}
+	settings := &coppicev1.SandboxSettings{Runtime: "qemu", Memory: memory}
 	must(r.BootSandbox(r.ctx, &coppicev1.CreateSandboxRequest{Name: name, Source: "base", Settings: settings},
 		kernel, initrd))
-	r.inSandbox(name, guestWork())
 }
 
 // guestWork gives a guest memory of its own, and a process that keeps changing a little of it.
@@ -55,6 +59,26 @@ func (r *run) pauseSandbox(name string) {
 	must(r.PauseSandbox(r.ctx, &coppicev1.PauseSandboxRequest{Name: name}))
 }
 
+func (r *run) resumeSandbox(name string) *coppicev1.Sandbox {
+	return must(r.ResumeSandbox(r.ctx, &coppicev1.ResumeSandboxRequest{Name: name})).GetSandbox()
+}
+
+// settle lets earlier work finish, so that it is not timed with the next.
+func (r *run) settle() {
+	r.flush()
+	syncHost()
+	time.Sleep(time.Second)
+}
+
+func childrenOf(pid int) (children []procfs.Proc) {
+	for _, p := range must(procfs.AllProcs()) {
+		if stat, _ := p.Stat(); stat.PPID == pid {
+			children = append(children, p)
+		}
+	}
+	return children
+}
+
 // pausing compares the pause and resume of a sandbox on QEMU with QEMU's own, for the same guest.
 func pausing(r *run) {
 	r.start()
@@ -64,9 +88,7 @@ func pausing(r *run) {
 		all[what] = append(all[what], until.Sub(since).Seconds())
 	}
 	quiet := func() time.Time {
-		r.flush()
-		syncHost()
-		time.Sleep(time.Second)
+		r.settle()
 		return time.Now()
 	}
 	ours := func(round int) float64 {
@@ -77,9 +99,9 @@ func pausing(r *run) {
 			r.pauseSandbox(name)
 			took(which, began, time.Now())
 			began = quiet()
-			resumed := must(r.ResumeSandbox(r.ctx, &coppicev1.ResumeSandboxRequest{Name: name}))
+			resumed := r.resumeSandbox(name)
 			took("returns", began, time.Now())
-			took("runs", began, resumed.GetSandbox().GetReport().GetStartedAt().AsTime())
+			took("runs", began, resumed.GetReport().GetStartedAt().AsTime())
 			r.inSandbox(name, "true")
 			took("works", began, time.Now())
 		}
@@ -151,13 +173,7 @@ func forking(r *run) {
 	}
 	figure{"The same, once each has been paused", mib, stored(), "the sandbox alone", one}.withoutTarget()
 
-	processes := 0
-	for _, p := range must(procfs.AllProcs()) {
-		if stat, _ := p.Stat(); stat.PPID == pid {
-			processes++
-		}
-	}
-	figure{name: "Processes of 11 paused sandboxes", unit: plainCount, ours: once(processes)}.atMost(0)
+	figure{name: "Processes of 11 paused sandboxes", unit: plainCount, ours: once(len(childrenOf(pid)))}.atMost(0)
 	cpu, memory := idle()
 	for _, s := range must(r.ListSandboxes(r.ctx, &coppicev1.ListSandboxesRequest{})).GetSandboxes() {
 		must(r.RemoveSandbox(r.ctx, &coppicev1.RemoveSandboxRequest{Name: s.GetName()}))

@@ -72,6 +72,9 @@ type Host struct {
 	close       context.CancelCauseFunc
 	lockHolders sync.WaitGroup // counts the sandbox locks that are held
 
+	memoryFiles                     memoryFiles
+	mappingWarning, cpuLimitWarning sync.Once
+
 	authorityMu sync.Mutex
 	authority   *egress.Authority // nil until a sandbox needs it
 

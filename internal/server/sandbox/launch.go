@@ -79,11 +79,9 @@ func (s *session) prepare(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	image, err := s.openMachine(ctx, machine)
-	if err != nil {
+	if s.machine, err = s.openMachine(ctx, machine); err != nil {
 		return err
 	}
-	defer func() { _ = image.Close() }() // The image is only read.
 	if err := s.connect(ctx); err != nil {
 		return err
 	}
@@ -96,17 +94,31 @@ func (s *session) prepare(ctx context.Context) (err error) {
 		Disk:        s.root.Info().Device,
 		Network:     s.network,
 		Folder:      s.folder(),
-		Kernel:      bootFile(image, kernelAt, s.rec.GetKernelSize()),
-		Initrd:      bootFile(image, initrdAt, s.rec.GetInitrdSize()),
+		Kernel:      bootFile(s.machine, kernelAt, s.rec.GetKernelSize()),
+		Initrd:      bootFile(s.machine, initrdAt, s.rec.GetInitrdSize()),
 	}
 	err = os.MkdirAll(spec.Folder, 0o700)
 	if err == nil && s.state() == statePaused {
-		err = s.addSnapshot(&spec, image)
+		err = s.addSnapshot(&spec, s.machine)
 	}
-	if err == nil {
-		s.vm, err = s.h.runtimes[settings.GetRuntime()].Launch(ctx, spec)
+	if err != nil {
+		return err
 	}
-	return err
+	monitor := s.h.runtimes[settings.GetRuntime()]
+	s.vm, err = monitor.Launch(ctx, spec)
+	if err != nil && spec.State != nil {
+		return s.explainVersion(ctx, monitor, err)
+	}
+	if err != nil {
+		return err
+	}
+	if spec.MemoryFile == nil {
+		s.closeMachine()
+	}
+	if err := s.vm.Process().CPULimitErr(); err != nil {
+		s.h.cpuLimitWarning.Do(func() { s.h.opts.Log.Warn("sandboxes' CPU time is not limited", "error", err) })
+	}
+	return nil
 }
 
 func (s *session) folder() string { return filepath.Join(s.h.vmFolders(), s.rec.GetId()) }

@@ -10,7 +10,6 @@ import (
 	"os"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/vmm"
@@ -24,7 +23,7 @@ const (
 	maxBootFile                           = 256 << 20
 	kernelAt, initrdAt, stateAt, memoryAt = 0, maxBootFile, 2 * maxBootFile, 1 << 30
 
-	pageSize, chunkSize = 4 << 10, 1 << 20
+	pageSize, chunkSize = vmm.PageSize, 1 << 20
 	// parallelChunks is how many chunks are copied at once.
 	parallelChunks = 4
 )
@@ -48,34 +47,45 @@ func bootFile(disk blockDisk, offset, size int64) vmm.Fill {
 	}
 }
 
-// pageSums holds a hash of each page of stored memory, or 0 for a page of zeros. The next capture then writes only the
-// pages that have changed, and the rest stay shared with forks. The seed is this process's secret, so a change is
-// missed once in 2^64.
-type pageSums []uint64
+// pageSums holds a hash of each page that a session has stored. The next capture then writes only the pages that have
+// changed, and the rest stay shared with forks. The seed is this process's secret, so a change is missed once in 2^64.
+type pageSums struct {
+	// sums has 0 for a page that is as it was when the VM started.
+	sums []uint64
+	// zeros is the sum of a page of zeros, which is 0 unless the VM started from a memory file.
+	zeros uint64
+}
 
 var (
 	pageSeed = maphash.MakeSeed()
 	zeroPage = make([]byte, pageSize)
 )
 
-func sumOf(page []byte) uint64 {
-	if bytes.Equal(page, zeroPage) {
-		return 0
+// newPageSums returns the sums for a disk that holds the memory that a VM mapped, or else holds no memory.
+func newPageSums(memoryBytes int64, isMapped bool) *pageSums {
+	p := &pageSums{sums: make([]uint64, memoryBytes/pageSize)}
+	if isMapped {
+		p.zeros = 1
 	}
-	return max(1, maphash.Bytes(pageSeed, page))
+	return p
 }
 
-func newPageSums(memoryBytes int64) pageSums { return make(pageSums, memoryBytes/pageSize) }
+func (p *pageSums) sumOf(page []byte) uint64 {
+	if bytes.Equal(page, zeroPage) {
+		return p.zeros
+	}
+	return max(2, maphash.Bytes(pageSeed, page))
+}
 
 // update brings the sums of one chunk up to date, and calls apply for each run of pages that has changed.
-func (sums pageSums) update(chunk []byte, offset int64, apply func(run []byte, offset int64, zeros bool) error) error {
+func (p *pageSums) update(chunk []byte, offset int64, apply func(run []byte, offset int64, zeros bool) error) error {
 	const same, nowZeros, nowData = 0, 1, 2
 	start, running := 0, same
 	for at := 0; at <= len(chunk); at += pageSize {
 		change := same
 		if at < len(chunk) {
-			old, sum := &sums[(offset+int64(at))/pageSize], sumOf(chunk[at:at+pageSize])
-			if sum != *old && sum == 0 {
+			old, sum := &p.sums[(offset+int64(at))/pageSize], p.sumOf(chunk[at:at+pageSize])
+			if sum != *old && sum == p.zeros {
 				change = nowZeros
 			} else if sum != *old {
 				change = nowData
@@ -95,75 +105,77 @@ func (sums pageSums) update(chunk []byte, offset int64, apply func(run []byte, o
 	return nil
 }
 
-// eachChunk runs move on several chunks at once. Next returns the first offset from a given one on that needs moving.
-func (sums pageSums) eachChunk(next func(int64) (int64, error), move func(buffer []byte, offset int64) error) error {
-	size, offsets := int64(len(sums))*pageSize, make(chan int64, parallelChunks)
+// span is a run of pages, of at most chunkSize bytes.
+type span struct{ offset, size int64 }
+
+// eachSpan runs move on several spans at once. Next returns the first span from an offset on that needs moving, or an
+// empty one if there is none.
+func eachSpan(next func(offset int64) (span, error), move func(buffer []byte, offset int64) error) error {
+	spans := make(chan span, parallelChunks)
 	moving, ctx := errgroup.WithContext(context.Background())
 	for range parallelChunks {
 		moving.Go(func() error {
 			buffer := make([]byte, chunkSize)
-			for offset := range offsets {
-				if err := move(buffer, offset); err != nil {
+			for s := range spans {
+				if err := move(buffer[:s.size], s.offset); err != nil {
 					return err
 				}
 			}
 			return nil
 		})
 	}
-	offset, err := next(0)
-	for err == nil && offset < size && ctx.Err() == nil {
-		offset -= offset % chunkSize
+	s, err := next(0)
+	for err == nil && s.size > 0 && ctx.Err() == nil {
 		select {
-		case offsets <- offset:
-			offset, err = next(offset + chunkSize)
+		case spans <- s:
+			s, err = next(s.offset + s.size)
 		case <-ctx.Done():
 		}
 	}
-	close(offsets)
+	close(spans)
 	return cmp.Or(moving.Wait(), err)
 }
 
-const noMore = 1 << 62
-
-// load copies stored memory into a sparse, empty file, and records its sums. The sums must start as zeros.
-func (sums pageSums) load(disk blockDisk, memory *os.File) error {
-	return sums.eachChunk(func(offset int64) (int64, error) {
+// load copies stored memory into a sparse, empty file, and records its sums. The sums must be new, and not mapped.
+func (p *pageSums) load(disk blockDisk, memory *os.File) error {
+	size := int64(len(p.sums)) * pageSize
+	return eachSpan(func(offset int64) (span, error) {
 		found, err := disk.SeekData(memoryAt + offset)
 		if errors.Is(err, engine.ErrNoData) {
-			return noMore, nil
+			return span{}, nil
 		}
-		return found - memoryAt, err
+		offset = (found - memoryAt) / pageSize * pageSize
+		return span{offset, min(chunkSize, size-offset)}, err
 	}, func(chunk []byte, offset int64) error {
 		if _, err := disk.ReadAt(chunk, memoryAt+offset); err != nil {
 			return err
 		}
-		return sums.update(chunk, offset, func(run []byte, offset int64, _ bool) error {
+		return p.update(chunk, offset, func(run []byte, offset int64, _ bool) error {
 			_, err := memory.WriteAt(run, offset)
 			return err
 		})
 	})
 }
 
-// store makes the disk, which the sums describe, match a memory file. After a failure the sums are no longer valid.
-func (sums pageSums) store(disk blockDisk, memory *os.File) error {
-	var data int64 = -1
-	return sums.eachChunk(func(offset int64) (_ int64, err error) {
-		if data < offset {
-			data, err = memory.Seek(offset, unix.SEEK_DATA)
-			if errors.Is(err, unix.ENXIO) {
-				data, err = noMore, nil
-			}
+// store makes the disk, which the sums describe, match a VM's memory. After a failure the sums are no longer valid.
+func (p *pageSums) store(disk blockDisk, memory vmm.Memory) error {
+	// A page that was stored and is no longer written has been given back to the host, as by a balloon.
+	mayDiffer := func(page int) bool { return memory.Written[page] || p.sums[page] != 0 }
+	return eachSpan(func(offset int64) (span, error) {
+		first := int(offset / pageSize)
+		for first < len(p.sums) && !mayDiffer(first) {
+			first++
 		}
-		// A hole in the file needs punching if it held data before.
-		for offset < data && offset/pageSize < int64(len(sums)) && sums[offset/pageSize] == 0 {
-			offset += pageSize
+		end := first
+		for end < min(len(p.sums), first+chunkSize/pageSize) && mayDiffer(end) {
+			end++
 		}
-		return offset, err
+		return span{int64(first) * pageSize, int64(end-first) * pageSize}, nil
 	}, func(chunk []byte, offset int64) error {
 		if _, err := memory.ReadAt(chunk, offset); err != nil {
 			return err
 		}
-		return sums.update(chunk, offset, func(run []byte, offset int64, zeros bool) error {
+		return p.update(chunk, offset, func(run []byte, offset int64, zeros bool) error {
 			if zeros {
 				return disk.Punch(memoryAt+offset, int64(len(run)))
 			}

@@ -38,11 +38,15 @@ type session struct {
 	proxy     *egress.Proxy
 	vm        vmm.VM
 
-	recordTouched   bool // set once the stored record may have been changed
-	began           time.Time
-	wakeID          string // the ID of the last Wake
-	pages           pageSums
-	pagesCheckpoint string // the checkpoint that holds the memory whose sums are in pages
+	recordTouched bool // set once the stored record may have been changed
+	began         time.Time
+	wakeID        string // the ID of the last Wake
+
+	machine          *attach.Image // open while the VM starts, and afterwards if it has mapped its memory from there
+	mappedCheckpoint string        // the checkpoint of the machine disk that the VM has mapped, if any
+	releaseMemory    func()        // set with mappedCheckpoint
+	pages            *pageSums     // nil until the session has stored or loaded some
+	pagesCheckpoint  string        // the checkpoint of the machine disk that pages describes
 
 	mu          sync.Mutex
 	commands    map[string]*guest.Conn // by id; a value is nil while its command is being started
@@ -65,6 +69,10 @@ func (s *session) release(cause error) {
 	if s.vm != nil {
 		s.vm.Process().Kill()
 	}
+	if s.releaseMemory != nil {
+		s.releaseMemory()
+	}
+	s.closeMachine()
 	if s.proxy != nil {
 		s.proxy.Close()
 	}
@@ -79,6 +87,13 @@ func (s *session) release(cause error) {
 	s.h.mu.Lock()
 	defer s.h.mu.Unlock()
 	delete(s.h.running, s.key)
+}
+
+func (s *session) closeMachine() {
+	if s.machine != nil {
+		_ = s.machine.Close() // It is only read.
+		s.machine = nil
+	}
 }
 
 func (s *session) pause(why string) error {

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"time"
 
+	"connectrpc.com/connect"
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -38,29 +39,47 @@ func (s *session) capture(commit func(*record.Snapshot) error) error {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), captureTimeout)
 	defer cancel()
-	err := s.vm.Capture(ctx, func(state []byte, memory *os.File) error {
-		digest := sha256.Sum256(state)
-		snapshot.StateSize, snapshot.StateSha256 = int64(len(state)), digest[:]
-		var both errgroup.Group
-		both.Go(func() (err error) {
-			snapshot.RootCreated, err = s.checkpoint(ctx, s.name, snapshot.GetCheckpoint())
-			return err
-		})
-		pages, err := s.storeMachine(ctx, state, memory)
-		if err == nil {
-			snapshot.MachineCreated, err = s.checkpoint(ctx, s.machineDisk(), snapshot.GetCheckpoint())
-		}
-		if err = cmp.Or(both.Wait(), err); err != nil {
+	err := s.vm.Capture(ctx, func(captured vmm.Capture) error {
+		if err := s.storeCapture(ctx, captured, snapshot); err != nil {
+			// This comes before the guest runs, since its next write may need the space.
+			s.logFailure(s.resetMachine(context.Background()))
+			s.dropCheckpoints(s.mappedCheckpoint)
 			return err
 		}
-		s.pages, s.pagesCheckpoint = pages, snapshot.GetCheckpoint()
-		return commit(snapshot)
+		err := commit(snapshot)
+		if err != nil {
+			s.dropCheckpoints(snapshot.GetCheckpoint()) // A commit that has failed may yet take effect.
+		}
+		return err
 	})
-	if err != nil {
-		s.resumeAfterCapture()
-		s.dropCheckpoints(s.pagesCheckpoint)
-		return fmt.Errorf("store the memory of %s: %w", s.name, err)
+	if err == nil {
+		return nil
 	}
+	s.resumeAfterCapture()
+	if errors.Is(err, vmm.ErrUnsavableDevice) {
+		return refused("%s cannot be paused or forked, since %w; stop it to keep its files", s.name, err)
+	}
+	return fmt.Errorf("store the memory of %s: %w", s.name, err)
+}
+
+// storeCapture writes the machine disk, checkpoints both disks, and completes the snapshot.
+func (s *session) storeCapture(ctx context.Context, captured vmm.Capture, snapshot *record.Snapshot) error {
+	digest := sha256.Sum256(captured.State)
+	snapshot.StateSize, snapshot.StateSha256 = int64(len(captured.State)), digest[:]
+	snapshot.VmmVersion, snapshot.WorkingSet = captured.Version, captured.Memory.WorkingSet
+	var both errgroup.Group
+	both.Go(func() (err error) {
+		snapshot.RootCreated, err = s.checkpoint(ctx, s.name, snapshot.GetCheckpoint())
+		return err
+	})
+	pages, err := s.storeMachine(ctx, captured)
+	if err == nil {
+		snapshot.MachineCreated, err = s.checkpoint(ctx, s.machineDisk(), snapshot.GetCheckpoint())
+	}
+	if err = cmp.Or(both.Wait(), err); err != nil {
+		return err
+	}
+	s.pages, s.pagesCheckpoint = pages, snapshot.GetCheckpoint()
 	return nil
 }
 
@@ -83,41 +102,70 @@ func (b *box) checkpoint(ctx context.Context, disk, name string) (*timestamppb.T
 	return made.GetCheckpoint().GetCreated(), err
 }
 
-func (s *session) storeMachine(ctx context.Context, state []byte, memory *os.File) (pages pageSums, err error) {
+// storeMachine writes a capture to the machine disk, and returns the sums of what that then holds.
+func (s *session) storeMachine(ctx context.Context, captured vmm.Capture) (pages *pageSums, err error) {
+	disk, err := s.store.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: s.machineDisk()})
+	if err := ignoreCode(connect.CodeNotFound, err); err != nil { // Opening a disk that has gone says what to do.
+		return nil, err
+	}
+	if disk.GetDisk().GetEdited() || disk.GetDisk().GetParent() != s.machineDisk()+"@"+s.pagesCheckpoint {
+		if err := s.resetMachine(ctx); err != nil {
+			return nil, err
+		}
+	}
 	image, err := s.openMachine(ctx, s.machineDisk())
 	if err != nil {
 		return nil, err
 	}
 	defer func() { err = cmp.Or(err, image.Close()) }()
-	disk, err := s.store.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: s.machineDisk()})
-	if err != nil {
+	if _, err := image.WriteAt(captured.State, stateAt); err != nil {
 		return nil, err
 	}
-	pages, s.pages = s.pages, nil
-	if pages == nil || disk.GetDisk().GetEdited() ||
-		disk.GetDisk().GetParent() != s.machineDisk()+"@"+s.pagesCheckpoint {
-		pages, err = newPageSums(s.settings().GetMemory()), s.clearMemory(image)
+	pages = s.pages
+	if pages == nil {
+		pages = newPageSums(s.settings().GetMemory(), s.mappedCheckpoint != "")
 	}
-	if err == nil {
-		_, err = image.WriteAt(state, stateAt)
+	s.pages, s.pagesCheckpoint = nil, ""
+	return pages, pages.store(image, captured.Memory)
+}
+
+// resetMachine makes the machine disk hold only the memory that the VM has mapped, if any.
+func (s *session) resetMachine(ctx context.Context) error {
+	s.pages, s.pagesCheckpoint = nil, ""
+	if s.mappedCheckpoint == "" {
+		return s.clearMemory(ctx)
 	}
+	undone, err := s.store.Rollback(ctx,
+		&coppicev1.RollbackRequest{Ref: s.machineDisk() + "@" + s.mappedCheckpoint, Force: true})
 	if err != nil {
-		return nil, err
+		return err
 	}
-	return pages, pages.store(image, memory)
+	s.pagesCheckpoint = s.mappedCheckpoint
+	_, err = s.store.Remove(ctx, &coppicev1.RemoveRequest{
+		Ref: s.machineDisk() + "@" + undone.GetSaved().GetName(), Purge: true, NoWait: true,
+	})
+	return err
 }
 
-func (b *box) clearMemory(disk blockDisk) error {
-	return disk.Punch(stateAt, memoryAt+b.settings().GetMemory()-stateAt)
+func (b *box) clearMemory(ctx context.Context) error {
+	image, err := b.openMachine(ctx, b.machineDisk())
+	if err != nil {
+		return err
+	}
+	err = image.Punch(stateAt, memoryAt+b.settings().GetMemory()-stateAt)
+	return errors.Join(err, image.Close())
 }
 
-// dropCheckpoints removes the checkpoints of earlier captures. One that is in use stays until the next call.
+// dropCheckpoints removes the checkpoints of earlier captures. One that is in use, such as the one that the VM has
+// mapped, stays until the next call.
 func (b *box) dropCheckpoints(keep string) {
 	for _, disk := range []string{b.name, b.machineDisk()} {
 		all, _ := b.store.ListCheckpoints(context.Background(), &coppicev1.ListCheckpointsRequest{Disk: disk})
 		for _, c := range all.GetCheckpoints() {
 			if c.GetLabels()[ownLabel] == b.name && c.GetName() != keep && !c.GetGood() && !c.GetImage() {
 				request := &coppicev1.RemoveRequest{Ref: disk + "@" + c.GetName(), Purge: true, NoWait: true}
+				// With nothing to keep, no VM has its memory mapped, but one whose host died may still hold a lease.
+				request.Force = keep == "" && disk == b.machineDisk()
 				_, _ = b.store.Remove(context.Background(), request)
 			}
 		}
@@ -127,17 +175,31 @@ func (b *box) dropCheckpoints(keep string) {
 // forgetMemory frees the space of the stored memory of a sandbox that has no snapshot.
 func (b *box) forgetMemory(ctx context.Context) error {
 	b.dropCheckpoints("")
-	image, err := b.openMachine(ctx, b.machineDisk())
-	if err != nil {
+	return b.clearMemory(ctx)
+}
+
+// coldStart says how to start a paused sandbox without its memory.
+func (b *box) coldStart() string {
+	return fmt.Sprintf("To boot from its files and lose its processes, "+
+		"run 'coppice sandbox stop %[1]s' and 'coppice sandbox start %[1]s'", b.name)
+}
+
+// explainVersion adds to the error of a resume that failed under another VMM than the one that saved the snapshot.
+func (b *box) explainVersion(ctx context.Context, runtime vmm.Runtime, err error) error {
+	saved, present := b.rec.GetSnapshot().GetVmmVersion(), runtime.Version(ctx)
+	switch {
+	case present == "" || saved == present:
 		return err
+	case saved == "":
+		return refused("%w\nIts memory may have been stored by another version than %s. %s",
+			err, present, b.coldStart())
 	}
-	err = b.clearMemory(image)
-	return errors.Join(err, image.Close())
+	return refused("%w\nIts memory was stored by %s, and this machine has %s. To resume it, use %[2]s. %[4]s",
+		err, saved, present, b.coldStart())
 }
 
 func (b *box) mismatch(what, otherwise string) error {
-	return refused("the memory of %s does not match its disks: %s. "+
-		"%sTo boot from its files and lose its processes, stop it and start it", b.name, what, otherwise)
+	return refused("the memory of %s does not match its disks: %s. %s%s", b.name, what, otherwise, b.coldStart())
 }
 
 // verify refuses a snapshot unless both of its checkpoints are the ones that were made for it, and the root disk has
@@ -172,7 +234,8 @@ func (b *box) verify(ctx context.Context) error {
 	return diff.Err()
 }
 
-// addSnapshot changes a spec so that the VM starts from the sandbox's stored memory.
+// addSnapshot changes a spec so that the VM starts from the sandbox's stored memory. The machine disk must stay open
+// for as long as the VM has a MemoryFile.
 func (s *session) addSnapshot(spec *vmm.Spec, machine blockDisk) error {
 	snapshot := s.rec.GetSnapshot()
 	spec.State = make([]byte, snapshot.GetStateSize())
@@ -182,7 +245,19 @@ func (s *session) addSnapshot(spec *vmm.Spec, machine blockDisk) error {
 	if digest := sha256.Sum256(spec.State); !bytes.Equal(digest[:], snapshot.GetStateSha256()) {
 		return s.mismatch("the disk that holds its memory has been changed", "")
 	}
-	s.pages, s.pagesCheckpoint = newPageSums(spec.MemoryBytes), snapshot.GetCheckpoint()
+	s.pagesCheckpoint = snapshot.GetCheckpoint()
+	if len(spec.Devices) == 0 {
+		file, release, err := s.h.memoryFiles.open(memoryIDOf(s.tenant, snapshot), machine, spec.MemoryBytes)
+		if err == nil {
+			spec.MemoryFile, spec.WorkingSet = file, snapshot.GetWorkingSet()
+			s.mappedCheckpoint, s.releaseMemory = snapshot.GetCheckpoint(), release
+			return nil
+		}
+		s.h.mappingWarning.Do(func() {
+			s.h.opts.Log.Warn("stored memory cannot be mapped, so each resume loads all of it", "error", err)
+		})
+	}
+	s.pages = newPageSums(spec.MemoryBytes, false)
 	spec.Memory = func(f *os.File) error { return s.pages.load(machine, f) }
 	return nil
 }

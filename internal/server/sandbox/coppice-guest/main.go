@@ -140,7 +140,8 @@ func enterRoot() error {
 			break
 		}
 	}
-	if err := mount(rootDevice, "/root", "ext4", 0, ""); err != nil {
+	// With discard, deleting a file frees its space in the host's store.
+	if err := mount(rootDevice, "/root", "ext4", 0, "discard"); err != nil {
 		return err
 	}
 	if err := os.Chdir("/root"); err != nil {

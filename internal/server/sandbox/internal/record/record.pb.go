@@ -209,7 +209,11 @@ type Snapshot struct {
 	StateSize   int64  `protobuf:"varint,4,opt,name=state_size,json=stateSize,proto3" json:"state_size,omitempty"`
 	StateSha256 []byte `protobuf:"bytes,5,opt,name=state_sha256,json=stateSha256,proto3" json:"state_sha256,omitempty"`
 	// The guest had written its cache back, so its files are whole without its memory.
-	Synced        bool `protobuf:"varint,6,opt,name=synced,proto3" json:"synced,omitempty"`
+	Synced bool `protobuf:"varint,6,opt,name=synced,proto3" json:"synced,omitempty"`
+	// The VMM that saved the state, such as "QEMU 7.2.22". Release 1 left it empty.
+	VmmVersion string `protobuf:"bytes,7,opt,name=vmm_version,json=vmmVersion,proto3" json:"vmm_version,omitempty"`
+	// The parts of the memory that a resume fetches first, each as its offset divided by 64 KiB.
+	WorkingSet    []uint32 `protobuf:"varint,8,rep,packed,name=working_set,json=workingSet,proto3" json:"working_set,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -286,6 +290,20 @@ func (x *Snapshot) GetSynced() bool {
 	return false
 }
 
+func (x *Snapshot) GetVmmVersion() string {
+	if x != nil {
+		return x.VmmVersion
+	}
+	return ""
+}
+
+func (x *Snapshot) GetWorkingSet() []uint32 {
+	if x != nil {
+		return x.WorkingSet
+	}
+	return nil
+}
+
 var File_internal_server_sandbox_internal_record_record_proto protoreflect.FileDescriptor
 
 const file_internal_server_sandbox_internal_record_record_proto_rawDesc = "" +
@@ -306,7 +324,7 @@ const file_internal_server_sandbox_internal_record_record_proto_rawDesc = "" +
 	"\x06Secret\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\tR\x04host\x12\x16\n" +
 	"\x06header\x18\x02 \x01(\tR\x06header\x12\x18\n" +
-	"\aversion\x18\x03 \x01(\tR\aversion\"\x88\x02\n" +
+	"\aversion\x18\x03 \x01(\tR\aversion\"\xca\x02\n" +
 	"\bSnapshot\x12\x1e\n" +
 	"\n" +
 	"checkpoint\x18\x01 \x01(\tR\n" +
@@ -316,7 +334,11 @@ const file_internal_server_sandbox_internal_record_record_proto_rawDesc = "" +
 	"\n" +
 	"state_size\x18\x04 \x01(\x03R\tstateSize\x12!\n" +
 	"\fstate_sha256\x18\x05 \x01(\fR\vstateSha256\x12\x16\n" +
-	"\x06synced\x18\x06 \x01(\bR\x06syncedBFZDgithub.com/coppicefs/coppice/internal/server/sandbox/internal/recordb\x06proto3"
+	"\x06synced\x18\x06 \x01(\bR\x06synced\x12\x1f\n" +
+	"\vvmm_version\x18\a \x01(\tR\n" +
+	"vmmVersion\x12\x1f\n" +
+	"\vworking_set\x18\b \x03(\rR\n" +
+	"workingSetBFZDgithub.com/coppicefs/coppice/internal/server/sandbox/internal/recordb\x06proto3"
 
 var (
 	file_internal_server_sandbox_internal_record_record_proto_rawDescOnce sync.Once

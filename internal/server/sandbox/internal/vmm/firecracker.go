@@ -34,16 +34,25 @@ type firecrackerVM struct {
 	replies *bufio.Reader
 	booted  bool
 	jailed  bool
+
+	memoryBytes int64
+	mapping     *mapping // nil unless the VM has a MemoryFile
 }
 
 const apiSocket, diskNode = "api.sock", "disk"
+
+// Version implements Runtime.
+func (f Firecracker) Version(ctx context.Context) string {
+	return versionOf(ctx, "Firecracker", f.Program)
+}
 
 // Launch implements Runtime.
 func (f Firecracker) Launch(ctx context.Context, spec Spec) (VM, error) {
 	if err := kernel.CheckKVM(); err != nil {
 		return nil, fmt.Errorf("the runtime firecracker needs KVM, and qemu does not: %w", err)
 	}
-	vm := &firecrackerVM{booted: spec.State != nil}
+	vm := &firecrackerVM{booted: spec.State != nil, memoryBytes: spec.MemoryBytes}
+	defer unmountLeftover(spec.Folder) // Firecracker keeps the memory file that it has mapped.
 	if err := vm.start(f, spec); err != nil {
 		return nil, err
 	}
@@ -125,34 +134,17 @@ func (vm *firecrackerVM) configure(ctx context.Context, spec Spec) error {
 	})
 }
 
-func (vm *firecrackerVM) restore(ctx context.Context, spec Spec) error {
-	_, release, err := vm.shareFiles(map[string]Fill{
-		"memory": func(f *os.File) error {
-			if err := f.Truncate(spec.MemoryBytes); err != nil {
-				return err
-			}
-			return spec.Memory(f)
-		},
-		"state": func(f *os.File) error {
-			_, err := f.Write(spec.State)
-			return err
-		},
-	})
-	defer release()
-	if err != nil {
-		return err
-	}
-	return vm.call(ctx, http.MethodPut, "/snapshot/load", object{
-		"snapshot_path": "state", "mem_backend": object{"backend_type": "File", "backend_path": "memory"},
-	})
-}
-
 func (vm *firecrackerVM) call(ctx context.Context, method, path string, body object) error {
-	defer interruptOnCancel(ctx, vm.api)()
 	text, err := json.Marshal(body)
 	if err != nil {
 		return err
 	}
+	return vm.request(ctx, method, path, text, nil)
+}
+
+// request decodes the body of a successful response into result, if there is one.
+func (vm *firecrackerVM) request(ctx context.Context, method, path string, text []byte, result any) error {
+	defer interruptOnCancel(ctx, vm.api)()
 	request, err := http.NewRequestWithContext(ctx, method, "http://localhost"+path, bytes.NewReader(text))
 	if err != nil {
 		return err
@@ -168,10 +160,14 @@ func (vm *firecrackerVM) call(ctx context.Context, method, path string, body obj
 	if response.StatusCode == http.StatusNoContent {
 		return nil
 	}
+	reply := json.NewDecoder(io.LimitReader(response.Body, 4<<10))
+	if response.StatusCode == http.StatusOK {
+		return reply.Decode(result)
+	}
 	var fault struct {
 		Message string `json:"fault_message"`
 	}
-	err = json.NewDecoder(io.LimitReader(response.Body, 4<<10)).Decode(&fault)
+	err = reply.Decode(&fault)
 	return errors.Join(fmt.Errorf("the VMM refused %s: %s", path, fault.Message), err)
 }
 
@@ -183,24 +179,4 @@ func (vm *firecrackerVM) Run(ctx context.Context) error {
 	}
 	vm.booted = true
 	return vm.call(ctx, http.MethodPut, "/actions", object{"action_type": "InstanceStart"})
-}
-
-func (vm *firecrackerVM) Capture(ctx context.Context, keep func([]byte, *os.File) error) error {
-	files, release, err := vm.shareFiles(map[string]Fill{"state": nil, "memory": nil})
-	defer release()
-	if err != nil {
-		return err
-	}
-	if err := vm.call(ctx, http.MethodPatch, "/vm", object{"state": "Paused"}); err != nil {
-		return err
-	}
-	err = vm.call(ctx, http.MethodPut, "/snapshot/create", object{"snapshot_path": "state", "mem_file_path": "memory"})
-	if err != nil {
-		return err
-	}
-	state, err := io.ReadAll(io.LimitReader(files["state"], MaxState))
-	if err != nil {
-		return err
-	}
-	return keep(state, files["memory"])
 }

@@ -68,6 +68,11 @@ func (vm *firecrackerVM) start(f Firecracker, spec Spec) error {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
+	if spec.MemoryFile != nil {
+		if err := mountMemory(spec.MemoryFile, dir); err != nil {
+			return err
+		}
+	}
 	var inherited descriptors
 	defer inherited.close()
 	var user *syscall.Credential

@@ -29,8 +29,11 @@ type Process struct {
 	cmd   *exec.Cmd
 	ended chan struct{}
 
-	mu      sync.Mutex
-	console []byte
+	cpuLimitErr error
+
+	mu        sync.Mutex
+	console   []byte
+	memoryErr error // why the VMM was killed, if its memory file failed
 }
 
 // start runs a VMM that dies with this process. Release is called once it has ended, or has failed to start.
@@ -45,10 +48,18 @@ func start(cmd *exec.Cmd, spec Spec, user *syscall.Credential, release func()) (
 		runtime.LockOSThread() // Pdeathsig is sent when this thread ends.
 		defer runtime.UnlockOSThread()
 		err := spec.Network.inside(func() error { return kernel.Unmarked(cmd.Start) })
-		started <- err
-		if err == nil {
-			_ = cmd.Wait() // ProcessState says how it ended.
+		if err != nil {
+			started <- err
+			return
 		}
+		if spec.MemoryFile != nil {
+			defer spec.MemoryFile.OnFailure(p.loseMemory)()
+		}
+		var removeCgroup func()
+		removeCgroup, p.cpuLimitErr = limitCPU(cmd.Process.Pid, spec.CPUs)
+		defer removeCgroup()
+		started <- nil
+		_ = cmd.Wait() // ProcessState says how it ended.
 	}()
 	if err := <-started; err != nil {
 		return nil, err
@@ -61,6 +72,18 @@ func start(cmd *exec.Cmd, spec Spec, user *syscall.Credential, release func()) (
 	return p, nil
 }
 
+// loseMemory kills the VMM. The kernel would do so only for some kinds of access to a page that cannot be read. After
+// others, such as a write to the disk from that page, the guest would go on.
+func (p *Process) loseMemory(cause error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.memoryErr = cause
+	_ = p.cmd.Process.Kill() // It may have ended already.
+}
+
+// CPULimitErr says why the VMM's CPU time is not limited. It is nil if that is limited to the VM's CPUs.
+func (p *Process) CPULimitErr() error { return p.cpuLimitErr }
+
 // processIdentity returns text that distinguishes a process from every other that has had its id.
 func processIdentity(pid int) string {
 	process, _ := procfs.NewProc(pid) // A process that has gone gets text that matches nothing.
@@ -69,8 +92,10 @@ func processIdentity(pid int) string {
 	return fmt.Sprintln(stat.PID, stat.Starttime, string(boot))
 }
 
-// KillLeftover kills the VM of a folder whose host has died. A VM that the jailer ran outlives its host.
+// KillLeftover kills the VM of a folder whose host has died, so that the folder can be removed. A VM that the jailer
+// ran outlives its host.
 func KillLeftover(folder string) {
+	defer unmountLeftover(folder)
 	text, _ := os.ReadFile(filepath.Join(folder, pidFile)) // The VM may never have started.
 	var pid int
 	_, _ = fmt.Sscan(string(text), &pid)
@@ -90,6 +115,11 @@ func (p *Process) Kill() {
 
 // Outcome says how the VMM ended. It may be called only after that.
 func (p *Process) Outcome() string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.memoryErr != nil {
+		return "its stored memory could not be read: " + p.memoryErr.Error()
+	}
 	if p.cmd.ProcessState.Success() {
 		return "the guest shut down, rebooted or panicked"
 	}

@@ -12,15 +12,19 @@ import (
 	"sync"
 	"syscall"
 
-	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/internal/host/kernel"
 )
 
 // QEMU is given descriptors and no paths, so it runs as a user who owns nothing. The guest's memory is a file that QEMU
-// shares with this process, and leaves out of the state that it saves. That state is stored after a line with the
-// machine type and the accelerator.
+// either maps privately, or shares with this process.
+//
+// QEMU can leave memory out of a migration only if that is shared. So a VM is saved with xen-save-devices-state, which
+// needs no Xen, and leaves out all memory. That includes the firmware and the boot files, which a guest that has booted
+// no longer uses. A VM with Devices is migrated instead, since they may have memory of their own.
+//
+// The state is stored after a line with the machine type, the accelerator and, unless it is a migration, "devices".
 type QEMU struct {
 	Program string
 	// DevicesAsRoot has it run as root for a VM with Devices, so that it can open the host's own.
@@ -30,9 +34,19 @@ type QEMU struct {
 type qemuVM struct {
 	process *Process
 	monitor *monitor
-	memory  *os.File
 	model   model
+	spec    Spec
+
+	// Either shared or mapping is the guest's memory.
+	shared  *os.File
+	mapping *mapping
+	// saved is the file to which QEMU writes the state of its devices, and savedPath is QEMU's name for that.
+	saved     *os.File
+	savedPath string
 }
+
+// devicesOnly ends the first line of a state that is not a migration.
+const devicesOnly = " devices"
 
 // model holds the settings that must stay the same for a VM to be resumed.
 type model struct{ machine, accelerator string }
@@ -40,47 +54,51 @@ type model struct{ machine, accelerator string }
 // hasKVM reports whether /dev/kvm is backed by hardware. Other kinds do not boot ordinary kernels.
 var hasKVM = sync.OnceValue(func() bool { return kernel.CheckKVM() == nil })
 
+// Version implements Runtime.
+func (q QEMU) Version(ctx context.Context) string { return versionOf(ctx, "QEMU", q.Program) }
+
 // Launch implements Runtime.
 func (q QEMU) Launch(ctx context.Context, spec Spec) (_ VM, err error) {
-	vm := &qemuVM{model: model{"q35", "tcg"}}
-	heading, state, _ := bytes.Cut(spec.State, []byte("\n"))
+	vm := &qemuVM{model: model{"q35", "tcg"}, spec: spec}
+	line, state, _ := bytes.Cut(spec.State, []byte("\n"))
+	heading, hasOnlyDevices := strings.CutSuffix(string(line), devicesOnly)
 	if spec.State != nil {
-		vm.model.machine, vm.model.accelerator, _ = strings.Cut(string(heading), " ")
+		vm.model.machine, vm.model.accelerator, _ = strings.Cut(heading, " ")
 	} else if hasKVM() {
 		vm.model.accelerator = "kvm"
 	}
-	if vm.memory, err = memoryFile("memory", func(f *os.File) error {
-		return f.Truncate(spec.MemoryBytes)
-	}); err != nil {
+	if err := vm.start(q, hasOnlyDevices); err != nil {
 		return nil, err
 	}
-	var filling errgroup.Group
-	if spec.State != nil { // QEMU does not touch the memory before it has the state.
-		filling.Go(func() error { return spec.Memory(vm.memory) })
-	}
-	if err := vm.start(q, spec); err != nil {
-		_ = filling.Wait()
-		_ = vm.memory.Close()
-		return nil, err
-	}
-	err = vm.process.Explain(vm.handshake(ctx))
-	if err != nil && len(spec.Devices) > 0 && !q.DevicesAsRoot {
-		err = fmt.Errorf("%w\nQEMU is not root, which a device of the host may need; "+
-			"serve --vmm-as-root allows that", err)
-	}
-	fillErr := filling.Wait()
-	err = cmp.Or(err, fillErr)
-	if err == nil && spec.State != nil {
-		err = vm.process.Explain(vm.restore(ctx, state))
-	}
-	if err != nil {
+	if err := vm.prepare(ctx, q, state); err != nil {
 		vm.process.Kill()
 		return nil, err
 	}
 	return vm, nil
 }
 
-func memoryFile(name string, fill Fill) (*os.File, error) {
+// prepare readies a QEMU that has just started for its guest to run.
+func (vm *qemuVM) prepare(ctx context.Context, q QEMU, state []byte) (err error) {
+	if vm.spec.Memory != nil { // QEMU does not touch the memory before it has the state.
+		if err := vm.spec.Memory(vm.shared); err != nil {
+			return vm.process.Explain(err)
+		}
+	}
+	err = vm.process.Explain(vm.handshake(ctx))
+	if err != nil && len(vm.spec.Devices) > 0 && !q.DevicesAsRoot {
+		return fmt.Errorf("%w\nQEMU is not root, which a device of the host may need; "+
+			"serve --vmm-as-root allows that", err)
+	}
+	if err == nil && vm.spec.MemoryFile != nil {
+		vm.mapping, err = findMapping(vm.process, vm.spec)
+	}
+	if err != nil || vm.spec.State == nil {
+		return err
+	}
+	return vm.process.Explain(vm.restore(ctx, state))
+}
+
+func anonymousFile(name string, fill Fill) (*os.File, error) {
 	fd, err := unix.MemfdCreate(name, unix.MFD_CLOEXEC)
 	if err != nil {
 		return nil, err
@@ -113,15 +131,47 @@ func (d *descriptors) close() {
 
 func ownPath(fd int) string { return fmt.Sprint("/proc/self/fd/", fd) }
 
-func (vm *qemuVM) start(q QEMU, spec Spec) (err error) {
+// duplicate returns a second descriptor for a file, which can be closed by itself.
+func duplicate(f *os.File) (*os.File, error) {
+	fd, err := unix.FcntlInt(f.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), f.Name()), nil
+}
+
+// openFiles creates the files that this process keeps, and returns the one that holds the guest's memory.
+func (vm *qemuVM) openFiles() (memory *os.File, err error) {
+	if vm.saved, err = anonymousFile("state", func(*os.File) error { return nil }); err != nil {
+		return nil, err
+	}
+	if vm.spec.MemoryFile != nil {
+		return vm.spec.MemoryFile.Handle(), nil
+	}
+	vm.shared, err = anonymousFile("memory", func(f *os.File) error { return f.Truncate(vm.spec.MemoryBytes) })
+	return vm.shared, err
+}
+
+func (vm *qemuVM) closeFiles() {
+	if vm.monitor != nil {
+		_ = vm.monitor.conn.Close()
+	}
+	_ = vm.shared.Close()
+	_ = vm.saved.Close()
+}
+
+func (vm *qemuVM) start(q QEMU, hasOnlyDevices bool) error {
+	spec := vm.spec
+	memoryFile, err := vm.openFiles()
+	if err != nil {
+		vm.closeFiles()
+		return err
+	}
 	var inherited descriptors
+	defer inherited.close()
 	var qmp, tap *os.File
-	memory := inherited.add(vm.memory, nil)
-	defer func() {
-		for _, f := range inherited.files[1:] {
-			_ = f.Close() // QEMU has its own copies.
-		}
-	}()
+	memory := inherited.add(duplicate(memoryFile))
+	vm.savedPath = ownPath(inherited.add(duplicate(vm.saved)))
 	vm.monitor, qmp, err = newMonitor()
 	monitor := inherited.add(qmp, err)
 	err = spec.Network.inside(func() (err error) {
@@ -129,13 +179,17 @@ func (vm *qemuVM) start(q QEMU, spec Spec) (err error) {
 		return err
 	})
 	link := inherited.add(tap, err)
+	share := "on"
+	if spec.MemoryFile != nil {
+		share = "off"
+	}
 	args := []string{
 		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio", "-S",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny",
 		"-machine", vm.model.machine + ",memory-backend=ram,sata=off,smbus=off,smm=off,vmport=off",
 		"-accel", vm.model.accelerator, "-cpu", "max",
 		"-smp", fmt.Sprint(spec.CPUs), "-m", fmt.Sprint(spec.MemoryBytes >> 20),
-		"-object", fmt.Sprintf("memory-backend-file,id=ram,share=on,size=%d,mem-path=%s", spec.MemoryBytes,
+		"-object", fmt.Sprintf("memory-backend-file,id=ram,share=%s,size=%d,mem-path=%s", share, spec.MemoryBytes,
 			ownPath(memory)),
 		"-chardev", fmt.Sprint("socket,id=qmp,fd=", monitor), "-mon", "chardev=qmp,mode=control",
 		"-netdev", fmt.Sprint("tap,id=net,fd=", link), "-device", "virtio-net-pci,netdev=net,romfile=,mac=" + guestMAC,
@@ -143,10 +197,15 @@ func (vm *qemuVM) start(q QEMU, spec Spec) (err error) {
 		"-blockdev",
 		"driver=host_device,node-name=root,filename=/dev/fdset/1,cache.direct=on,discard=unmap,locking=off",
 		"-device", "virtio-blk-pci,drive=root,werror=report",
-		"-kernel", ownPath(inherited.add(memoryFile("kernel", spec.Kernel))), "-append", spec.commandLine(),
 	}
-	if spec.Initrd != nil {
-		args = append(args, "-initrd", ownPath(inherited.add(memoryFile("initrd", spec.Initrd))))
+	if hasOnlyDevices {
+		args = append(args, "-global", "migration.send-configuration=off", "-machine", "suppress-vmdesc=on")
+	} else {
+		image := inherited.add(anonymousFile("kernel", spec.Kernel))
+		args = append(args, "-kernel", ownPath(image), "-append", spec.commandLine())
+		if spec.Initrd != nil {
+			args = append(args, "-initrd", ownPath(inherited.add(anonymousFile("initrd", spec.Initrd))))
+		}
 	}
 	if spec.State != nil {
 		args = append(args, "-incoming", "defer")
@@ -155,19 +214,13 @@ func (vm *qemuVM) start(q QEMU, spec Spec) (err error) {
 		args = append(args, "-device", device)
 	}
 	user, err := q.user(spec, vm.model)
-	release := func() {
-		if vm.monitor != nil {
-			_ = vm.monitor.conn.Close()
-			_ = vm.memory.Close()
-		}
-	}
 	if err := cmp.Or(err, inherited.err); err != nil {
-		release()
+		vm.closeFiles()
 		return err
 	}
 	cmd := exec.Command(q.Program, args...)
 	cmd.Dir, cmd.ExtraFiles = "/", inherited.files
-	vm.process, err = start(cmd, spec, user, release)
+	vm.process, err = start(cmd, spec, user, vm.closeFiles)
 	return err
 }
 
@@ -234,28 +287,75 @@ func (vm *qemuVM) Run(ctx context.Context) error {
 	}))
 }
 
-func (vm *qemuVM) Capture(ctx context.Context, keep func([]byte, *os.File) error) error {
+func (vm *qemuVM) Capture(ctx context.Context, keep func(Capture) error) error {
+	var migration struct {
+		Blockers []string `json:"blocked-reasons"`
+	}
+	if err := vm.monitor.call(ctx, "query-migrate", nil, &migration); err != nil {
+		return err
+	}
+	if len(migration.Blockers) > 0 {
+		return fmt.Errorf("%w (QEMU says: %s)", ErrUnsavableDevice, strings.Join(migration.Blockers, "; "))
+	}
+	var version struct {
+		QEMU struct{ Major, Minor, Micro int }
+	}
+	if err := vm.monitor.call(ctx, "query-version", nil, &version); err != nil {
+		return err
+	}
 	if err := vm.monitor.call(ctx, "stop", nil, nil); err != nil {
 		return err
 	}
-	ours, theirs, err := os.Pipe()
+	state, err := vm.saveState(ctx)
 	if err != nil {
 		return err
+	}
+	var memory Memory
+	if vm.mapping != nil {
+		memory, err = vm.mapping.capture()
+	} else {
+		memory, err = memoryInFile(vm.shared, vm.spec.MemoryBytes)
+	}
+	if err != nil {
+		return err
+	}
+	v := version.QEMU
+	return keep(Capture{Version: fmt.Sprintf("QEMU %d.%d.%d", v.Major, v.Minor, v.Micro), State: state, Memory: memory})
+}
+
+func (vm *qemuVM) saveState(ctx context.Context) ([]byte, error) {
+	heading := vm.model.machine + " " + vm.model.accelerator
+	if len(vm.spec.Devices) == 0 {
+		err := vm.monitor.call(ctx, "xen-save-devices-state", object{"filename": vm.savedPath, "live": false}, nil)
+		if err != nil {
+			return nil, err
+		}
+		return readState(heading+devicesOnly+"\n", io.NewSectionReader(vm.saved, 0, MaxState))
+	}
+	ours, theirs, err := os.Pipe()
+	if err != nil {
+		return nil, err
 	}
 	defer ours.Close()
 	defer interruptOnCancel(ctx, ours)()
 	if err := vm.monitor.migrate(ctx, "migrate", theirs); err != nil {
-		return err
+		return nil, err
 	}
-	state := bytes.NewBufferString(vm.model.machine + " " + vm.model.accelerator + "\n")
-	if _, err := state.ReadFrom(io.LimitReader(ours, MaxState)); err != nil {
-		return err
+	state, err := readState(heading+"\n", ours)
+	if err != nil {
+		return nil, err
+	}
+	return state, vm.process.await(ctx, func() (bool, error) { return vm.monitor.migrated(ctx) })
+}
+
+// readState returns a heading followed by a VMM's state.
+func readState(heading string, from io.Reader) ([]byte, error) {
+	state := bytes.NewBufferString(heading)
+	if _, err := state.ReadFrom(io.LimitReader(from, MaxState+1)); err != nil {
+		return nil, err
 	}
 	if state.Len() > MaxState {
-		return fmt.Errorf("the state of the VM's devices is over %d MiB", MaxState>>20)
+		return nil, fmt.Errorf("the state of the VM's devices is over %d MiB", MaxState>>20)
 	}
-	if err := vm.process.await(ctx, func() (bool, error) { return vm.monitor.migrated(ctx) }); err != nil {
-		return err
-	}
-	return keep(state.Bytes(), vm.memory)
+	return state.Bytes(), nil
 }
