@@ -101,7 +101,7 @@ func (w *writer) writeXattrs(c *content, attributes []*coppicev1.Xattr) (_ uint3
 		}
 		entries = padTo(slices.Concat(entries, encode(entry), []byte(x.name)), 4)
 		if len(entries)+endMarkerSize > valuesStart {
-			return 0, fmt.Errorf("its extended attributes take more than the %d bytes that ext4 has for them", blockSize)
+			return 0, fmt.Errorf("its extended attributes do not fit in the %d bytes that ext4 allows", blockSize)
 		}
 		copy(block[valuesStart:], x.value)
 	}

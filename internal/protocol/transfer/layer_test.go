@@ -34,7 +34,7 @@ func layerOf(t *testing.T, entries string) *bytes.Buffer {
 func newTree(t *testing.T) *Tree {
 	tree, err := NewTree()
 	require.NoError(t, err)
-	t.Cleanup(func() { _ = tree.Close() })
+	t.Cleanup(tree.Close)
 	return tree
 }
 

@@ -71,7 +71,7 @@ func NewTree() (*Tree, error) {
 }
 
 // Close frees the tree's data.
-func (t *Tree) Close() error { return t.spool.Close() }
+func (t *Tree) Close() { _ = t.spool.Close() }
 
 func newDirectory() *Node {
 	attrs := &coppicev1.Entry{Mode: syscall.S_IFDIR | 0o755, Modified: timestamppb.Now()}
