@@ -19,6 +19,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/internal/backoff"
+	"github.com/coppicefs/coppice/internal/relay"
 )
 
 // leaderWait is how long DialMount holds a forwarded connection while it waits for a direct one to the leader.
@@ -83,7 +84,7 @@ func (c *caller) upgradeWithRetries(ctx context.Context, server *url.URL) upgrad
 	var last upgradeResult
 	delays := backoff.Backoff{First: firstDelay, Max: longestDelay / 2}
 	for {
-		u := c.upgrade(ctx, server)
+		u := c.upgrade(ctx, server, coppicev1.MountPath, coppicev1.MountProtocol)
 		if u.err == nil || len(c.servers) == 1 || refused(u.err) || untrusted(u.err) {
 			return u
 		}
@@ -96,7 +97,7 @@ func (c *caller) upgradeWithRetries(ctx context.Context, server *url.URL) upgrad
 	}
 }
 
-func (c *caller) upgrade(ctx context.Context, server *url.URL) upgradeResult {
+func (c *caller) upgrade(ctx context.Context, server *url.URL, path, protocol string) upgradeResult {
 	port := cmp.Or(server.Port(), map[string]string{"http": "80", "https": "443"}[server.Scheme])
 	raw, err := c.dial(ctx, "tcp", net.JoinHostPort(server.Hostname(), port))
 	if err != nil {
@@ -110,7 +111,11 @@ func (c *caller) upgrade(ctx context.Context, server *url.URL) upgradeResult {
 	}
 	stop := context.AfterFunc(ctx, func() { _ = raw.Close() })
 	in := bufio.NewReader(conn)
-	response, err := c.askToUpgrade(ctx, server, conn, in)
+	request := &http.Request{
+		Method: http.MethodGet, URL: &url.URL{Path: path},
+		Header: http.Header{"Connection": {"Upgrade"}, "Upgrade": {protocol}},
+	}
+	response, err := askToUpgrade(c.addressTo(server, request.WithContext(ctx)), conn, in)
 	if !stop() && !connect.IsWireError(err) {
 		err = DialError{fmt.Errorf("%s did not answer: %w", server, ctx.Err())}
 	}
@@ -118,17 +123,10 @@ func (c *caller) upgrade(ctx context.Context, server *url.URL) upgradeResult {
 		_ = raw.Close()
 		return upgradeResult{err: err}
 	}
-	return upgradeResult{conn: mountConn{conn, raw, in}, forwarded: forwarded(response)}
+	return upgradeResult{conn: upgradedConn{conn, raw, in}, forwarded: forwarded(response)}
 }
 
-func (c *caller) askToUpgrade(
-	ctx context.Context, server *url.URL, out io.Writer, in *bufio.Reader,
-) (response *http.Response, err error) {
-	r := &http.Request{
-		Method: http.MethodGet, URL: &url.URL{Path: coppicev1.MountPath},
-		Header: http.Header{"Connection": {"Upgrade"}, "Upgrade": {coppicev1.MountProtocol}},
-	}
-	r = c.addressTo(server, r.WithContext(ctx))
+func askToUpgrade(r *http.Request, out io.Writer, in *bufio.Reader) (response *http.Response, err error) {
 	err = r.Write(out)
 	if err == nil {
 		response, err = http.ReadResponse(in, r)
@@ -152,14 +150,17 @@ func (c *caller) askToUpgrade(
 	return nil, connect.NewWireError(refusal.Code, errors.New(refusal.Message))
 }
 
-// mountConn is an upgraded connection. It reads through the buffer that read the upgrade's response.
-type mountConn struct {
+// upgradedConn is an upgraded connection. It reads through the buffer that read the upgrade's response.
+type upgradedConn struct {
 	net.Conn
 	raw net.Conn
 	in  *bufio.Reader
 }
 
-func (c mountConn) Read(p []byte) (int, error) { return c.in.Read(p) }
+func (c upgradedConn) Read(p []byte) (int, error) { return c.in.Read(p) }
 
 // Close skips TLS's close_notify, which would wait for a server that has fallen silent.
-func (c mountConn) Close() error { return c.raw.Close() }
+func (c upgradedConn) Close() error { return c.raw.Close() }
+
+// CloseWrite ends the data that the client sends.
+func (c upgradedConn) CloseWrite() error { return relay.CloseWrite(c.Conn) }

@@ -1,15 +1,18 @@
 package client
 
 import (
-	"cmp"
+	"bufio"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"net"
 
-	"google.golang.org/protobuf/proto"
+	"connectrpc.com/connect"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/tarcopy"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 const partBytes = 256 << 10
@@ -32,8 +35,8 @@ func sendParts(r io.Reader, send func([]byte) error) error {
 	return nil //nolint:nilerr // The stream's response says why a part could not be sent.
 }
 
-// BootSandbox calls CreateSandbox with a request, and streams the kernel and the initrd after it. The initrd may be
-// nil.
+// BootSandbox calls CreateSandbox with a request, and streams the kernel and the initrd after it. Either may be
+// nil, as both are for a template.
 func (c *Client) BootSandbox(
 	ctx context.Context, request *coppicev1.CreateSandboxRequest, kernel, initrd io.Reader,
 ) (*coppicev1.Sandbox, error) {
@@ -59,50 +62,87 @@ func (c *Client) BootSandbox(
 	return response.GetSandbox(), err
 }
 
-// RunInSandbox calls Exec, and connects the command's standard streams. Stdin may be nil. An exit status other than 0
-// is not an error. If the command ends first, a read of stdin may still be waiting when RunInSandbox returns.
-func (c *Client) RunInSandbox(
-	ctx context.Context, request *coppicev1.ExecRequest, stdin io.Reader, stdout, stderr io.Writer,
-) (*coppicev1.Exit, error) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	request = proto.CloneOf(request)
-	request.Input = stdin != nil
-	stream, err := c.Exec(ctx, request)
+// DialSandbox connects to a TCP port on a guest's loopback address, and resumes the sandbox if it is paused.
+func (c *Client) DialSandbox(ctx context.Context, name string, port uint16) (net.Conn, error) {
+	if err := vfs.CheckName(name); err != nil {
+		return nil, connect.NewError(connect.CodeInvalidArgument, err)
+	}
+	var result upgradeResult
+	for _, server := range c.caller.servers { // Only the node that runs the sandbox takes the connection.
+		next := c.caller.upgrade(ctx, server,
+			fmt.Sprintf("%s/%s/%d", coppicev1.PortPath, name, port), coppicev1.PortProtocol)
+		if next.err == nil {
+			return next.conn, nil
+		}
+		if next.rank() > result.rank() {
+			result = next
+		}
+	}
+	return nil, result.err
+}
+
+// PutGuestFile calls WriteGuestFile with a request, and streams the content after it.
+func (c *Client) PutGuestFile(
+	ctx context.Context, request *coppicev1.WriteGuestFileRequest, content io.Reader,
+) (*coppicev1.GuestFile, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stream, err := c.WriteGuestFile(ctx)
 	if err != nil {
 		return nil, err
 	}
-	defer func() { cancel(nil); _ = stream.Close() }()
-	for err == nil && stream.Receive() {
-		switch step := stream.Msg().GetStep().(type) {
-		case *coppicev1.ExecResponse_Id:
-			if stdin != nil {
-				go c.sendStdin(ctx, &coppicev1.SendInputRequest{Name: request.GetName(), Id: step.Id}, stdin, cancel)
-			}
-		case *coppicev1.ExecResponse_Stdout:
-			_, err = stdout.Write(step.Stdout)
-		case *coppicev1.ExecResponse_Stderr:
-			_, err = stderr.Write(step.Stderr)
-		case *coppicev1.ExecResponse_Exit:
-			return step.Exit, nil
-		}
+	_ = stream.Send(request) // If this fails, the stream's response says why.
+	send := func(part []byte) error { return stream.Send(&coppicev1.WriteGuestFileRequest{Data: part}) }
+	if err := sendParts(content, send); err != nil {
+		return nil, err
 	}
-	return nil, cmp.Or(err, context.Cause(ctx), stream.Err(), io.ErrUnexpectedEOF)
+	_ = stream.Send(&coppicev1.WriteGuestFileRequest{End: true})
+	response, err := stream.CloseAndReceive()
+	return response.GetFile(), err
 }
 
-func (c *Client) sendStdin(
-	ctx context.Context, first *coppicev1.SendInputRequest, stdin io.Reader, fail context.CancelCauseFunc,
-) {
-	stream, err := c.SendInput(ctx)
-	if err == nil {
-		_ = stream.Send(first) // If this fails, the stream's response says why.
-		err = sendParts(stdin, func(part []byte) error { return stream.Send(&coppicev1.SendInputRequest{Data: part}) })
-	}
-	if err == nil {
-		_ = stream.Send(&coppicev1.SendInputRequest{End: true})
-		_, err = stream.CloseAndReceive()
-	}
+// GetGuestFile calls ReadGuestFile, and writes the content to w.
+func (c *Client) GetGuestFile(ctx context.Context, request *coppicev1.ReadGuestFileRequest, w io.Writer) error {
+	ctx, cancel := context.WithCancel(ctx)
+	stream, err := c.ReadGuestFile(ctx, request)
 	if err != nil {
-		fail(fmt.Errorf("send the command's input: %w", err))
+		cancel()
+		return err
 	}
+	defer func() { cancel(); _ = stream.Close() }()
+	for stream.Receive() {
+		if _, err := w.Write(stream.Msg().GetData()); err != nil {
+			return err
+		}
+	}
+	return stream.Err()
+}
+
+// CopyToGuest makes a path in a guest a copy of a local file or directory.
+func (c *Client) CopyToGuest(ctx context.Context, local string, to *coppicev1.GuestPath) error {
+	r, w := io.Pipe()
+	defer func() { _ = r.Close() }()
+	go func() {
+		archive := bufio.NewWriterSize(w, partBytes)
+		err := tarcopy.Pack(archive, local)
+		if err == nil {
+			err = archive.Flush()
+		}
+		w.CloseWithError(err)
+	}()
+	_, err := c.PutGuestFile(ctx, &coppicev1.WriteGuestFileRequest{At: to, Archive: true}, r)
+	return err
+}
+
+// CopyFromGuest makes a local path a copy of a file or a directory in a guest. The guest cannot have it write
+// anywhere else.
+func (c *Client) CopyFromGuest(ctx context.Context, from *coppicev1.GuestPath, local string) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	r, w := io.Pipe()
+	defer func() { _ = r.Close() }()
+	go func() {
+		w.CloseWithError(c.GetGuestFile(ctx, &coppicev1.ReadGuestFileRequest{At: from, Archive: true}, w))
+	}()
+	return tarcopy.Unpack(r, local, nil)
 }

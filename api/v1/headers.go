@@ -32,3 +32,10 @@ const FinalHeader = "Coppice-Final"
 
 // NoBaseHeader is on the "out_of_range" answer to a merge that can go ahead only if the request names its base.
 const NoBaseHeader = "Coppice-No-Base"
+
+// A connection to a TCP port in a guest starts with a GET of PortPath/SANDBOX/PORT, which asks to upgrade to
+// PortProtocol. It needs the rights that Exec does.
+const (
+	PortPath     = "/coppice.v1.SandboxService/ports"
+	PortProtocol = "tcp"
+)

@@ -59,11 +59,68 @@ const (
 	// SandboxServiceRemoveSandboxProcedure is the fully-qualified name of the SandboxService's
 	// RemoveSandbox RPC.
 	SandboxServiceRemoveSandboxProcedure = "/coppice.v1.SandboxService/RemoveSandbox"
+	// SandboxServiceSetSessionLimitProcedure is the fully-qualified name of the SandboxService's
+	// SetSessionLimit RPC.
+	SandboxServiceSetSessionLimitProcedure = "/coppice.v1.SandboxService/SetSessionLimit"
 	// SandboxServiceExecProcedure is the fully-qualified name of the SandboxService's Exec RPC.
 	SandboxServiceExecProcedure = "/coppice.v1.SandboxService/Exec"
+	// SandboxServiceJoinCommandProcedure is the fully-qualified name of the SandboxService's
+	// JoinCommand RPC.
+	SandboxServiceJoinCommandProcedure = "/coppice.v1.SandboxService/JoinCommand"
+	// SandboxServiceListCommandsProcedure is the fully-qualified name of the SandboxService's
+	// ListCommands RPC.
+	SandboxServiceListCommandsProcedure = "/coppice.v1.SandboxService/ListCommands"
 	// SandboxServiceSendInputProcedure is the fully-qualified name of the SandboxService's SendInput
 	// RPC.
 	SandboxServiceSendInputProcedure = "/coppice.v1.SandboxService/SendInput"
+	// SandboxServiceSignalCommandProcedure is the fully-qualified name of the SandboxService's
+	// SignalCommand RPC.
+	SandboxServiceSignalCommandProcedure = "/coppice.v1.SandboxService/SignalCommand"
+	// SandboxServiceResizeTerminalProcedure is the fully-qualified name of the SandboxService's
+	// ResizeTerminal RPC.
+	SandboxServiceResizeTerminalProcedure = "/coppice.v1.SandboxService/ResizeTerminal"
+	// SandboxServiceStatGuestFileProcedure is the fully-qualified name of the SandboxService's
+	// StatGuestFile RPC.
+	SandboxServiceStatGuestFileProcedure = "/coppice.v1.SandboxService/StatGuestFile"
+	// SandboxServiceListGuestFilesProcedure is the fully-qualified name of the SandboxService's
+	// ListGuestFiles RPC.
+	SandboxServiceListGuestFilesProcedure = "/coppice.v1.SandboxService/ListGuestFiles"
+	// SandboxServiceReadGuestFileProcedure is the fully-qualified name of the SandboxService's
+	// ReadGuestFile RPC.
+	SandboxServiceReadGuestFileProcedure = "/coppice.v1.SandboxService/ReadGuestFile"
+	// SandboxServiceWriteGuestFileProcedure is the fully-qualified name of the SandboxService's
+	// WriteGuestFile RPC.
+	SandboxServiceWriteGuestFileProcedure = "/coppice.v1.SandboxService/WriteGuestFile"
+	// SandboxServiceMakeGuestDirectoryProcedure is the fully-qualified name of the SandboxService's
+	// MakeGuestDirectory RPC.
+	SandboxServiceMakeGuestDirectoryProcedure = "/coppice.v1.SandboxService/MakeGuestDirectory"
+	// SandboxServiceMoveGuestFileProcedure is the fully-qualified name of the SandboxService's
+	// MoveGuestFile RPC.
+	SandboxServiceMoveGuestFileProcedure = "/coppice.v1.SandboxService/MoveGuestFile"
+	// SandboxServiceRemoveGuestFileProcedure is the fully-qualified name of the SandboxService's
+	// RemoveGuestFile RPC.
+	SandboxServiceRemoveGuestFileProcedure = "/coppice.v1.SandboxService/RemoveGuestFile"
+	// SandboxServiceWatchGuestFilesProcedure is the fully-qualified name of the SandboxService's
+	// WatchGuestFiles RPC.
+	SandboxServiceWatchGuestFilesProcedure = "/coppice.v1.SandboxService/WatchGuestFiles"
+	// SandboxServiceCreateTemplateProcedure is the fully-qualified name of the SandboxService's
+	// CreateTemplate RPC.
+	SandboxServiceCreateTemplateProcedure = "/coppice.v1.SandboxService/CreateTemplate"
+	// SandboxServiceGetTemplateProcedure is the fully-qualified name of the SandboxService's
+	// GetTemplate RPC.
+	SandboxServiceGetTemplateProcedure = "/coppice.v1.SandboxService/GetTemplate"
+	// SandboxServiceListTemplatesProcedure is the fully-qualified name of the SandboxService's
+	// ListTemplates RPC.
+	SandboxServiceListTemplatesProcedure = "/coppice.v1.SandboxService/ListTemplates"
+	// SandboxServiceRemoveTemplateProcedure is the fully-qualified name of the SandboxService's
+	// RemoveTemplate RPC.
+	SandboxServiceRemoveTemplateProcedure = "/coppice.v1.SandboxService/RemoveTemplate"
+	// SandboxServiceGetSandboxLimitsProcedure is the fully-qualified name of the SandboxService's
+	// GetSandboxLimits RPC.
+	SandboxServiceGetSandboxLimitsProcedure = "/coppice.v1.SandboxService/GetSandboxLimits"
+	// SandboxServiceSetSandboxLimitsProcedure is the fully-qualified name of the SandboxService's
+	// SetSandboxLimits RPC.
+	SandboxServiceSetSandboxLimitsProcedure = "/coppice.v1.SandboxService/SetSandboxLimits"
 	// SandboxServiceGetEgressProcedure is the fully-qualified name of the SandboxService's GetEgress
 	// RPC.
 	SandboxServiceGetEgressProcedure = "/coppice.v1.SandboxService/GetEgress"
@@ -74,7 +131,7 @@ const (
 
 // SandboxServiceClient is a client for the coppice.v1.SandboxService service.
 type SandboxServiceClient interface {
-	// CreateSandbox branches a block disk and boots it. It returns once Exec works.
+	// CreateSandbox forks a template, or branches a block disk and boots it. It returns once Exec works.
 	CreateSandbox(context.Context) (*connect.ClientStreamForClientSimple[CreateSandboxRequest, CreateSandboxResponse], error)
 	ListSandboxes(context.Context, *ListSandboxesRequest) (*ListSandboxesResponse, error)
 	GetSandbox(context.Context, *GetSandboxRequest) (*GetSandboxResponse, error)
@@ -89,12 +146,40 @@ type SandboxServiceClient interface {
 	ForkSandbox(context.Context, *ForkSandboxRequest) (*ForkSandboxResponse, error)
 	// RemoveSandbox ends a sandbox's VM, and deletes its disks and secrets.
 	RemoveSandbox(context.Context, *RemoveSandboxRequest) (*RemoveSandboxResponse, error)
+	// SetSessionLimit changes a sandbox's session limit. For one that is running, the new limit counts from now.
+	SetSessionLimit(context.Context, *SetSessionLimitRequest) (*SetSessionLimitResponse, error)
 	// Exec runs a command, and streams its id, its output, and then its exit status. If the caller disconnects, the
-	// command is killed.
+	// command is killed, unless it was started with background set.
 	Exec(context.Context, *ExecRequest) (*connect.ServerStreamForClient[ExecResponse], error)
+	// JoinCommand streams what Exec does, for a command that was started earlier. Leaving does not kill the command.
+	JoinCommand(context.Context, *JoinCommandRequest) (*connect.ServerStreamForClient[ExecResponse], error)
+	// ListCommands lists the commands that are running, and those that have ended and can still be joined.
+	ListCommands(context.Context, *ListCommandsRequest) (*ListCommandsResponse, error)
 	// SendInput sends stdin to a command that was started with input set. If the stream breaks before its end, the
-	// command is killed.
+	// command is killed, unless keep_open is set.
 	SendInput(context.Context) (*connect.ClientStreamForClientSimple[SendInputRequest, SendInputResponse], error)
+	// SignalCommand sends a signal to a command's process group.
+	SignalCommand(context.Context, *SignalCommandRequest) (*SignalCommandResponse, error)
+	ResizeTerminal(context.Context, *ResizeTerminalRequest) (*ResizeTerminalResponse, error)
+	// These work on a guest's files. A change is durable when its call returns.
+	StatGuestFile(context.Context, *StatGuestFileRequest) (*StatGuestFileResponse, error)
+	ListGuestFiles(context.Context, *ListGuestFilesRequest) (*ListGuestFilesResponse, error)
+	ReadGuestFile(context.Context, *ReadGuestFileRequest) (*connect.ServerStreamForClient[ReadGuestFileResponse], error)
+	WriteGuestFile(context.Context) (*connect.ClientStreamForClientSimple[WriteGuestFileRequest, WriteGuestFileResponse], error)
+	MakeGuestDirectory(context.Context, *MakeGuestDirectoryRequest) (*MakeGuestDirectoryResponse, error)
+	MoveGuestFile(context.Context, *MoveGuestFileRequest) (*MoveGuestFileResponse, error)
+	RemoveGuestFile(context.Context, *RemoveGuestFileRequest) (*RemoveGuestFileResponse, error)
+	// WatchGuestFiles streams the changes in a directory. It fails if it has missed one, or if the sandbox is paused.
+	WatchGuestFiles(context.Context, *WatchGuestFilesRequest) (*connect.ServerStreamForClient[WatchGuestFilesResponse], error)
+	// CreateTemplate saves a running or paused sandbox, with its memory and its egress rules, and without its secrets.
+	CreateTemplate(context.Context, *CreateTemplateRequest) (*CreateTemplateResponse, error)
+	GetTemplate(context.Context, *GetTemplateRequest) (*GetTemplateResponse, error)
+	ListTemplates(context.Context, *ListTemplatesRequest) (*ListTemplatesResponse, error)
+	// RemoveTemplate does not affect the sandboxes that were made from the template.
+	RemoveTemplate(context.Context, *RemoveTemplateRequest) (*RemoveTemplateResponse, error)
+	GetSandboxLimits(context.Context, *GetSandboxLimitsRequest) (*GetSandboxLimitsResponse, error)
+	// SetSandboxLimits changes a tenant's limits. It needs an administrator, and stops no sandbox that is running.
+	SetSandboxLimits(context.Context, *SetSandboxLimitsRequest) (*SetSandboxLimitsResponse, error)
 	GetEgress(context.Context, *GetEgressRequest) (*GetEgressResponse, error)
 	// SetEgress changes a sandbox's rules and secrets, with immediate effect. It needs a token for the whole tenant.
 	SetEgress(context.Context, *SetEgressRequest) (*SetEgressResponse, error)
@@ -165,16 +250,130 @@ func NewSandboxServiceClient(httpClient connect.HTTPClient, baseURL string, opts
 			connect.WithSchema(sandboxServiceMethods.ByName("RemoveSandbox")),
 			connect.WithClientOptions(opts...),
 		),
+		setSessionLimit: connect.NewClient[SetSessionLimitRequest, SetSessionLimitResponse](
+			httpClient,
+			baseURL+SandboxServiceSetSessionLimitProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("SetSessionLimit")),
+			connect.WithClientOptions(opts...),
+		),
 		exec: connect.NewClient[ExecRequest, ExecResponse](
 			httpClient,
 			baseURL+SandboxServiceExecProcedure,
 			connect.WithSchema(sandboxServiceMethods.ByName("Exec")),
 			connect.WithClientOptions(opts...),
 		),
+		joinCommand: connect.NewClient[JoinCommandRequest, ExecResponse](
+			httpClient,
+			baseURL+SandboxServiceJoinCommandProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("JoinCommand")),
+			connect.WithClientOptions(opts...),
+		),
+		listCommands: connect.NewClient[ListCommandsRequest, ListCommandsResponse](
+			httpClient,
+			baseURL+SandboxServiceListCommandsProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("ListCommands")),
+			connect.WithClientOptions(opts...),
+		),
 		sendInput: connect.NewClient[SendInputRequest, SendInputResponse](
 			httpClient,
 			baseURL+SandboxServiceSendInputProcedure,
 			connect.WithSchema(sandboxServiceMethods.ByName("SendInput")),
+			connect.WithClientOptions(opts...),
+		),
+		signalCommand: connect.NewClient[SignalCommandRequest, SignalCommandResponse](
+			httpClient,
+			baseURL+SandboxServiceSignalCommandProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("SignalCommand")),
+			connect.WithClientOptions(opts...),
+		),
+		resizeTerminal: connect.NewClient[ResizeTerminalRequest, ResizeTerminalResponse](
+			httpClient,
+			baseURL+SandboxServiceResizeTerminalProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("ResizeTerminal")),
+			connect.WithClientOptions(opts...),
+		),
+		statGuestFile: connect.NewClient[StatGuestFileRequest, StatGuestFileResponse](
+			httpClient,
+			baseURL+SandboxServiceStatGuestFileProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("StatGuestFile")),
+			connect.WithClientOptions(opts...),
+		),
+		listGuestFiles: connect.NewClient[ListGuestFilesRequest, ListGuestFilesResponse](
+			httpClient,
+			baseURL+SandboxServiceListGuestFilesProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("ListGuestFiles")),
+			connect.WithClientOptions(opts...),
+		),
+		readGuestFile: connect.NewClient[ReadGuestFileRequest, ReadGuestFileResponse](
+			httpClient,
+			baseURL+SandboxServiceReadGuestFileProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("ReadGuestFile")),
+			connect.WithClientOptions(opts...),
+		),
+		writeGuestFile: connect.NewClient[WriteGuestFileRequest, WriteGuestFileResponse](
+			httpClient,
+			baseURL+SandboxServiceWriteGuestFileProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("WriteGuestFile")),
+			connect.WithClientOptions(opts...),
+		),
+		makeGuestDirectory: connect.NewClient[MakeGuestDirectoryRequest, MakeGuestDirectoryResponse](
+			httpClient,
+			baseURL+SandboxServiceMakeGuestDirectoryProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("MakeGuestDirectory")),
+			connect.WithClientOptions(opts...),
+		),
+		moveGuestFile: connect.NewClient[MoveGuestFileRequest, MoveGuestFileResponse](
+			httpClient,
+			baseURL+SandboxServiceMoveGuestFileProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("MoveGuestFile")),
+			connect.WithClientOptions(opts...),
+		),
+		removeGuestFile: connect.NewClient[RemoveGuestFileRequest, RemoveGuestFileResponse](
+			httpClient,
+			baseURL+SandboxServiceRemoveGuestFileProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("RemoveGuestFile")),
+			connect.WithClientOptions(opts...),
+		),
+		watchGuestFiles: connect.NewClient[WatchGuestFilesRequest, WatchGuestFilesResponse](
+			httpClient,
+			baseURL+SandboxServiceWatchGuestFilesProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("WatchGuestFiles")),
+			connect.WithClientOptions(opts...),
+		),
+		createTemplate: connect.NewClient[CreateTemplateRequest, CreateTemplateResponse](
+			httpClient,
+			baseURL+SandboxServiceCreateTemplateProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("CreateTemplate")),
+			connect.WithClientOptions(opts...),
+		),
+		getTemplate: connect.NewClient[GetTemplateRequest, GetTemplateResponse](
+			httpClient,
+			baseURL+SandboxServiceGetTemplateProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("GetTemplate")),
+			connect.WithClientOptions(opts...),
+		),
+		listTemplates: connect.NewClient[ListTemplatesRequest, ListTemplatesResponse](
+			httpClient,
+			baseURL+SandboxServiceListTemplatesProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("ListTemplates")),
+			connect.WithClientOptions(opts...),
+		),
+		removeTemplate: connect.NewClient[RemoveTemplateRequest, RemoveTemplateResponse](
+			httpClient,
+			baseURL+SandboxServiceRemoveTemplateProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("RemoveTemplate")),
+			connect.WithClientOptions(opts...),
+		),
+		getSandboxLimits: connect.NewClient[GetSandboxLimitsRequest, GetSandboxLimitsResponse](
+			httpClient,
+			baseURL+SandboxServiceGetSandboxLimitsProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("GetSandboxLimits")),
+			connect.WithClientOptions(opts...),
+		),
+		setSandboxLimits: connect.NewClient[SetSandboxLimitsRequest, SetSandboxLimitsResponse](
+			httpClient,
+			baseURL+SandboxServiceSetSandboxLimitsProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("SetSandboxLimits")),
 			connect.WithClientOptions(opts...),
 		),
 		getEgress: connect.NewClient[GetEgressRequest, GetEgressResponse](
@@ -194,19 +393,38 @@ func NewSandboxServiceClient(httpClient connect.HTTPClient, baseURL string, opts
 
 // sandboxServiceClient implements SandboxServiceClient.
 type sandboxServiceClient struct {
-	createSandbox *connect.Client[CreateSandboxRequest, CreateSandboxResponse]
-	listSandboxes *connect.Client[ListSandboxesRequest, ListSandboxesResponse]
-	getSandbox    *connect.Client[GetSandboxRequest, GetSandboxResponse]
-	stopSandbox   *connect.Client[StopSandboxRequest, StopSandboxResponse]
-	startSandbox  *connect.Client[StartSandboxRequest, StartSandboxResponse]
-	pauseSandbox  *connect.Client[PauseSandboxRequest, PauseSandboxResponse]
-	resumeSandbox *connect.Client[ResumeSandboxRequest, ResumeSandboxResponse]
-	forkSandbox   *connect.Client[ForkSandboxRequest, ForkSandboxResponse]
-	removeSandbox *connect.Client[RemoveSandboxRequest, RemoveSandboxResponse]
-	exec          *connect.Client[ExecRequest, ExecResponse]
-	sendInput     *connect.Client[SendInputRequest, SendInputResponse]
-	getEgress     *connect.Client[GetEgressRequest, GetEgressResponse]
-	setEgress     *connect.Client[SetEgressRequest, SetEgressResponse]
+	createSandbox      *connect.Client[CreateSandboxRequest, CreateSandboxResponse]
+	listSandboxes      *connect.Client[ListSandboxesRequest, ListSandboxesResponse]
+	getSandbox         *connect.Client[GetSandboxRequest, GetSandboxResponse]
+	stopSandbox        *connect.Client[StopSandboxRequest, StopSandboxResponse]
+	startSandbox       *connect.Client[StartSandboxRequest, StartSandboxResponse]
+	pauseSandbox       *connect.Client[PauseSandboxRequest, PauseSandboxResponse]
+	resumeSandbox      *connect.Client[ResumeSandboxRequest, ResumeSandboxResponse]
+	forkSandbox        *connect.Client[ForkSandboxRequest, ForkSandboxResponse]
+	removeSandbox      *connect.Client[RemoveSandboxRequest, RemoveSandboxResponse]
+	setSessionLimit    *connect.Client[SetSessionLimitRequest, SetSessionLimitResponse]
+	exec               *connect.Client[ExecRequest, ExecResponse]
+	joinCommand        *connect.Client[JoinCommandRequest, ExecResponse]
+	listCommands       *connect.Client[ListCommandsRequest, ListCommandsResponse]
+	sendInput          *connect.Client[SendInputRequest, SendInputResponse]
+	signalCommand      *connect.Client[SignalCommandRequest, SignalCommandResponse]
+	resizeTerminal     *connect.Client[ResizeTerminalRequest, ResizeTerminalResponse]
+	statGuestFile      *connect.Client[StatGuestFileRequest, StatGuestFileResponse]
+	listGuestFiles     *connect.Client[ListGuestFilesRequest, ListGuestFilesResponse]
+	readGuestFile      *connect.Client[ReadGuestFileRequest, ReadGuestFileResponse]
+	writeGuestFile     *connect.Client[WriteGuestFileRequest, WriteGuestFileResponse]
+	makeGuestDirectory *connect.Client[MakeGuestDirectoryRequest, MakeGuestDirectoryResponse]
+	moveGuestFile      *connect.Client[MoveGuestFileRequest, MoveGuestFileResponse]
+	removeGuestFile    *connect.Client[RemoveGuestFileRequest, RemoveGuestFileResponse]
+	watchGuestFiles    *connect.Client[WatchGuestFilesRequest, WatchGuestFilesResponse]
+	createTemplate     *connect.Client[CreateTemplateRequest, CreateTemplateResponse]
+	getTemplate        *connect.Client[GetTemplateRequest, GetTemplateResponse]
+	listTemplates      *connect.Client[ListTemplatesRequest, ListTemplatesResponse]
+	removeTemplate     *connect.Client[RemoveTemplateRequest, RemoveTemplateResponse]
+	getSandboxLimits   *connect.Client[GetSandboxLimitsRequest, GetSandboxLimitsResponse]
+	setSandboxLimits   *connect.Client[SetSandboxLimitsRequest, SetSandboxLimitsResponse]
+	getEgress          *connect.Client[GetEgressRequest, GetEgressResponse]
+	setEgress          *connect.Client[SetEgressRequest, SetEgressResponse]
 }
 
 // CreateSandbox calls coppice.v1.SandboxService.CreateSandbox.
@@ -286,14 +504,169 @@ func (c *sandboxServiceClient) RemoveSandbox(ctx context.Context, req *RemoveSan
 	return nil, err
 }
 
+// SetSessionLimit calls coppice.v1.SandboxService.SetSessionLimit.
+func (c *sandboxServiceClient) SetSessionLimit(ctx context.Context, req *SetSessionLimitRequest) (*SetSessionLimitResponse, error) {
+	response, err := c.setSessionLimit.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // Exec calls coppice.v1.SandboxService.Exec.
 func (c *sandboxServiceClient) Exec(ctx context.Context, req *ExecRequest) (*connect.ServerStreamForClient[ExecResponse], error) {
 	return c.exec.CallServerStream(ctx, connect.NewRequest(req))
 }
 
+// JoinCommand calls coppice.v1.SandboxService.JoinCommand.
+func (c *sandboxServiceClient) JoinCommand(ctx context.Context, req *JoinCommandRequest) (*connect.ServerStreamForClient[ExecResponse], error) {
+	return c.joinCommand.CallServerStream(ctx, connect.NewRequest(req))
+}
+
+// ListCommands calls coppice.v1.SandboxService.ListCommands.
+func (c *sandboxServiceClient) ListCommands(ctx context.Context, req *ListCommandsRequest) (*ListCommandsResponse, error) {
+	response, err := c.listCommands.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // SendInput calls coppice.v1.SandboxService.SendInput.
 func (c *sandboxServiceClient) SendInput(ctx context.Context) (*connect.ClientStreamForClientSimple[SendInputRequest, SendInputResponse], error) {
 	return c.sendInput.CallClientStreamSimple(ctx)
+}
+
+// SignalCommand calls coppice.v1.SandboxService.SignalCommand.
+func (c *sandboxServiceClient) SignalCommand(ctx context.Context, req *SignalCommandRequest) (*SignalCommandResponse, error) {
+	response, err := c.signalCommand.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// ResizeTerminal calls coppice.v1.SandboxService.ResizeTerminal.
+func (c *sandboxServiceClient) ResizeTerminal(ctx context.Context, req *ResizeTerminalRequest) (*ResizeTerminalResponse, error) {
+	response, err := c.resizeTerminal.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// StatGuestFile calls coppice.v1.SandboxService.StatGuestFile.
+func (c *sandboxServiceClient) StatGuestFile(ctx context.Context, req *StatGuestFileRequest) (*StatGuestFileResponse, error) {
+	response, err := c.statGuestFile.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// ListGuestFiles calls coppice.v1.SandboxService.ListGuestFiles.
+func (c *sandboxServiceClient) ListGuestFiles(ctx context.Context, req *ListGuestFilesRequest) (*ListGuestFilesResponse, error) {
+	response, err := c.listGuestFiles.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// ReadGuestFile calls coppice.v1.SandboxService.ReadGuestFile.
+func (c *sandboxServiceClient) ReadGuestFile(ctx context.Context, req *ReadGuestFileRequest) (*connect.ServerStreamForClient[ReadGuestFileResponse], error) {
+	return c.readGuestFile.CallServerStream(ctx, connect.NewRequest(req))
+}
+
+// WriteGuestFile calls coppice.v1.SandboxService.WriteGuestFile.
+func (c *sandboxServiceClient) WriteGuestFile(ctx context.Context) (*connect.ClientStreamForClientSimple[WriteGuestFileRequest, WriteGuestFileResponse], error) {
+	return c.writeGuestFile.CallClientStreamSimple(ctx)
+}
+
+// MakeGuestDirectory calls coppice.v1.SandboxService.MakeGuestDirectory.
+func (c *sandboxServiceClient) MakeGuestDirectory(ctx context.Context, req *MakeGuestDirectoryRequest) (*MakeGuestDirectoryResponse, error) {
+	response, err := c.makeGuestDirectory.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// MoveGuestFile calls coppice.v1.SandboxService.MoveGuestFile.
+func (c *sandboxServiceClient) MoveGuestFile(ctx context.Context, req *MoveGuestFileRequest) (*MoveGuestFileResponse, error) {
+	response, err := c.moveGuestFile.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// RemoveGuestFile calls coppice.v1.SandboxService.RemoveGuestFile.
+func (c *sandboxServiceClient) RemoveGuestFile(ctx context.Context, req *RemoveGuestFileRequest) (*RemoveGuestFileResponse, error) {
+	response, err := c.removeGuestFile.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// WatchGuestFiles calls coppice.v1.SandboxService.WatchGuestFiles.
+func (c *sandboxServiceClient) WatchGuestFiles(ctx context.Context, req *WatchGuestFilesRequest) (*connect.ServerStreamForClient[WatchGuestFilesResponse], error) {
+	return c.watchGuestFiles.CallServerStream(ctx, connect.NewRequest(req))
+}
+
+// CreateTemplate calls coppice.v1.SandboxService.CreateTemplate.
+func (c *sandboxServiceClient) CreateTemplate(ctx context.Context, req *CreateTemplateRequest) (*CreateTemplateResponse, error) {
+	response, err := c.createTemplate.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// GetTemplate calls coppice.v1.SandboxService.GetTemplate.
+func (c *sandboxServiceClient) GetTemplate(ctx context.Context, req *GetTemplateRequest) (*GetTemplateResponse, error) {
+	response, err := c.getTemplate.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// ListTemplates calls coppice.v1.SandboxService.ListTemplates.
+func (c *sandboxServiceClient) ListTemplates(ctx context.Context, req *ListTemplatesRequest) (*ListTemplatesResponse, error) {
+	response, err := c.listTemplates.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// RemoveTemplate calls coppice.v1.SandboxService.RemoveTemplate.
+func (c *sandboxServiceClient) RemoveTemplate(ctx context.Context, req *RemoveTemplateRequest) (*RemoveTemplateResponse, error) {
+	response, err := c.removeTemplate.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// GetSandboxLimits calls coppice.v1.SandboxService.GetSandboxLimits.
+func (c *sandboxServiceClient) GetSandboxLimits(ctx context.Context, req *GetSandboxLimitsRequest) (*GetSandboxLimitsResponse, error) {
+	response, err := c.getSandboxLimits.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// SetSandboxLimits calls coppice.v1.SandboxService.SetSandboxLimits.
+func (c *sandboxServiceClient) SetSandboxLimits(ctx context.Context, req *SetSandboxLimitsRequest) (*SetSandboxLimitsResponse, error) {
+	response, err := c.setSandboxLimits.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
 }
 
 // GetEgress calls coppice.v1.SandboxService.GetEgress.
@@ -316,7 +689,7 @@ func (c *sandboxServiceClient) SetEgress(ctx context.Context, req *SetEgressRequ
 
 // SandboxServiceHandler is an implementation of the coppice.v1.SandboxService service.
 type SandboxServiceHandler interface {
-	// CreateSandbox branches a block disk and boots it. It returns once Exec works.
+	// CreateSandbox forks a template, or branches a block disk and boots it. It returns once Exec works.
 	CreateSandbox(context.Context, *connect.ClientStream[CreateSandboxRequest]) (*CreateSandboxResponse, error)
 	ListSandboxes(context.Context, *ListSandboxesRequest) (*ListSandboxesResponse, error)
 	GetSandbox(context.Context, *GetSandboxRequest) (*GetSandboxResponse, error)
@@ -331,12 +704,40 @@ type SandboxServiceHandler interface {
 	ForkSandbox(context.Context, *ForkSandboxRequest) (*ForkSandboxResponse, error)
 	// RemoveSandbox ends a sandbox's VM, and deletes its disks and secrets.
 	RemoveSandbox(context.Context, *RemoveSandboxRequest) (*RemoveSandboxResponse, error)
+	// SetSessionLimit changes a sandbox's session limit. For one that is running, the new limit counts from now.
+	SetSessionLimit(context.Context, *SetSessionLimitRequest) (*SetSessionLimitResponse, error)
 	// Exec runs a command, and streams its id, its output, and then its exit status. If the caller disconnects, the
-	// command is killed.
+	// command is killed, unless it was started with background set.
 	Exec(context.Context, *ExecRequest, *connect.ServerStream[ExecResponse]) error
+	// JoinCommand streams what Exec does, for a command that was started earlier. Leaving does not kill the command.
+	JoinCommand(context.Context, *JoinCommandRequest, *connect.ServerStream[ExecResponse]) error
+	// ListCommands lists the commands that are running, and those that have ended and can still be joined.
+	ListCommands(context.Context, *ListCommandsRequest) (*ListCommandsResponse, error)
 	// SendInput sends stdin to a command that was started with input set. If the stream breaks before its end, the
-	// command is killed.
+	// command is killed, unless keep_open is set.
 	SendInput(context.Context, *connect.ClientStream[SendInputRequest]) (*SendInputResponse, error)
+	// SignalCommand sends a signal to a command's process group.
+	SignalCommand(context.Context, *SignalCommandRequest) (*SignalCommandResponse, error)
+	ResizeTerminal(context.Context, *ResizeTerminalRequest) (*ResizeTerminalResponse, error)
+	// These work on a guest's files. A change is durable when its call returns.
+	StatGuestFile(context.Context, *StatGuestFileRequest) (*StatGuestFileResponse, error)
+	ListGuestFiles(context.Context, *ListGuestFilesRequest) (*ListGuestFilesResponse, error)
+	ReadGuestFile(context.Context, *ReadGuestFileRequest, *connect.ServerStream[ReadGuestFileResponse]) error
+	WriteGuestFile(context.Context, *connect.ClientStream[WriteGuestFileRequest]) (*WriteGuestFileResponse, error)
+	MakeGuestDirectory(context.Context, *MakeGuestDirectoryRequest) (*MakeGuestDirectoryResponse, error)
+	MoveGuestFile(context.Context, *MoveGuestFileRequest) (*MoveGuestFileResponse, error)
+	RemoveGuestFile(context.Context, *RemoveGuestFileRequest) (*RemoveGuestFileResponse, error)
+	// WatchGuestFiles streams the changes in a directory. It fails if it has missed one, or if the sandbox is paused.
+	WatchGuestFiles(context.Context, *WatchGuestFilesRequest, *connect.ServerStream[WatchGuestFilesResponse]) error
+	// CreateTemplate saves a running or paused sandbox, with its memory and its egress rules, and without its secrets.
+	CreateTemplate(context.Context, *CreateTemplateRequest) (*CreateTemplateResponse, error)
+	GetTemplate(context.Context, *GetTemplateRequest) (*GetTemplateResponse, error)
+	ListTemplates(context.Context, *ListTemplatesRequest) (*ListTemplatesResponse, error)
+	// RemoveTemplate does not affect the sandboxes that were made from the template.
+	RemoveTemplate(context.Context, *RemoveTemplateRequest) (*RemoveTemplateResponse, error)
+	GetSandboxLimits(context.Context, *GetSandboxLimitsRequest) (*GetSandboxLimitsResponse, error)
+	// SetSandboxLimits changes a tenant's limits. It needs an administrator, and stops no sandbox that is running.
+	SetSandboxLimits(context.Context, *SetSandboxLimitsRequest) (*SetSandboxLimitsResponse, error)
 	GetEgress(context.Context, *GetEgressRequest) (*GetEgressResponse, error)
 	// SetEgress changes a sandbox's rules and secrets, with immediate effect. It needs a token for the whole tenant.
 	SetEgress(context.Context, *SetEgressRequest) (*SetEgressResponse, error)
@@ -403,16 +804,130 @@ func NewSandboxServiceHandler(svc SandboxServiceHandler, opts ...connect.Handler
 		connect.WithSchema(sandboxServiceMethods.ByName("RemoveSandbox")),
 		connect.WithHandlerOptions(opts...),
 	)
+	sandboxServiceSetSessionLimitHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceSetSessionLimitProcedure,
+		svc.SetSessionLimit,
+		connect.WithSchema(sandboxServiceMethods.ByName("SetSessionLimit")),
+		connect.WithHandlerOptions(opts...),
+	)
 	sandboxServiceExecHandler := connect.NewServerStreamHandlerSimple(
 		SandboxServiceExecProcedure,
 		svc.Exec,
 		connect.WithSchema(sandboxServiceMethods.ByName("Exec")),
 		connect.WithHandlerOptions(opts...),
 	)
+	sandboxServiceJoinCommandHandler := connect.NewServerStreamHandlerSimple(
+		SandboxServiceJoinCommandProcedure,
+		svc.JoinCommand,
+		connect.WithSchema(sandboxServiceMethods.ByName("JoinCommand")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceListCommandsHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceListCommandsProcedure,
+		svc.ListCommands,
+		connect.WithSchema(sandboxServiceMethods.ByName("ListCommands")),
+		connect.WithHandlerOptions(opts...),
+	)
 	sandboxServiceSendInputHandler := connect.NewClientStreamHandlerSimple(
 		SandboxServiceSendInputProcedure,
 		svc.SendInput,
 		connect.WithSchema(sandboxServiceMethods.ByName("SendInput")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceSignalCommandHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceSignalCommandProcedure,
+		svc.SignalCommand,
+		connect.WithSchema(sandboxServiceMethods.ByName("SignalCommand")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceResizeTerminalHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceResizeTerminalProcedure,
+		svc.ResizeTerminal,
+		connect.WithSchema(sandboxServiceMethods.ByName("ResizeTerminal")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceStatGuestFileHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceStatGuestFileProcedure,
+		svc.StatGuestFile,
+		connect.WithSchema(sandboxServiceMethods.ByName("StatGuestFile")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceListGuestFilesHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceListGuestFilesProcedure,
+		svc.ListGuestFiles,
+		connect.WithSchema(sandboxServiceMethods.ByName("ListGuestFiles")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceReadGuestFileHandler := connect.NewServerStreamHandlerSimple(
+		SandboxServiceReadGuestFileProcedure,
+		svc.ReadGuestFile,
+		connect.WithSchema(sandboxServiceMethods.ByName("ReadGuestFile")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceWriteGuestFileHandler := connect.NewClientStreamHandlerSimple(
+		SandboxServiceWriteGuestFileProcedure,
+		svc.WriteGuestFile,
+		connect.WithSchema(sandboxServiceMethods.ByName("WriteGuestFile")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceMakeGuestDirectoryHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceMakeGuestDirectoryProcedure,
+		svc.MakeGuestDirectory,
+		connect.WithSchema(sandboxServiceMethods.ByName("MakeGuestDirectory")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceMoveGuestFileHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceMoveGuestFileProcedure,
+		svc.MoveGuestFile,
+		connect.WithSchema(sandboxServiceMethods.ByName("MoveGuestFile")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceRemoveGuestFileHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceRemoveGuestFileProcedure,
+		svc.RemoveGuestFile,
+		connect.WithSchema(sandboxServiceMethods.ByName("RemoveGuestFile")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceWatchGuestFilesHandler := connect.NewServerStreamHandlerSimple(
+		SandboxServiceWatchGuestFilesProcedure,
+		svc.WatchGuestFiles,
+		connect.WithSchema(sandboxServiceMethods.ByName("WatchGuestFiles")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceCreateTemplateHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceCreateTemplateProcedure,
+		svc.CreateTemplate,
+		connect.WithSchema(sandboxServiceMethods.ByName("CreateTemplate")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceGetTemplateHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceGetTemplateProcedure,
+		svc.GetTemplate,
+		connect.WithSchema(sandboxServiceMethods.ByName("GetTemplate")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceListTemplatesHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceListTemplatesProcedure,
+		svc.ListTemplates,
+		connect.WithSchema(sandboxServiceMethods.ByName("ListTemplates")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceRemoveTemplateHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceRemoveTemplateProcedure,
+		svc.RemoveTemplate,
+		connect.WithSchema(sandboxServiceMethods.ByName("RemoveTemplate")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceGetSandboxLimitsHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceGetSandboxLimitsProcedure,
+		svc.GetSandboxLimits,
+		connect.WithSchema(sandboxServiceMethods.ByName("GetSandboxLimits")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceSetSandboxLimitsHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceSetSandboxLimitsProcedure,
+		svc.SetSandboxLimits,
+		connect.WithSchema(sandboxServiceMethods.ByName("SetSandboxLimits")),
 		connect.WithHandlerOptions(opts...),
 	)
 	sandboxServiceGetEgressHandler := connect.NewUnaryHandlerSimple(
@@ -447,10 +962,48 @@ func NewSandboxServiceHandler(svc SandboxServiceHandler, opts ...connect.Handler
 			sandboxServiceForkSandboxHandler.ServeHTTP(w, r)
 		case SandboxServiceRemoveSandboxProcedure:
 			sandboxServiceRemoveSandboxHandler.ServeHTTP(w, r)
+		case SandboxServiceSetSessionLimitProcedure:
+			sandboxServiceSetSessionLimitHandler.ServeHTTP(w, r)
 		case SandboxServiceExecProcedure:
 			sandboxServiceExecHandler.ServeHTTP(w, r)
+		case SandboxServiceJoinCommandProcedure:
+			sandboxServiceJoinCommandHandler.ServeHTTP(w, r)
+		case SandboxServiceListCommandsProcedure:
+			sandboxServiceListCommandsHandler.ServeHTTP(w, r)
 		case SandboxServiceSendInputProcedure:
 			sandboxServiceSendInputHandler.ServeHTTP(w, r)
+		case SandboxServiceSignalCommandProcedure:
+			sandboxServiceSignalCommandHandler.ServeHTTP(w, r)
+		case SandboxServiceResizeTerminalProcedure:
+			sandboxServiceResizeTerminalHandler.ServeHTTP(w, r)
+		case SandboxServiceStatGuestFileProcedure:
+			sandboxServiceStatGuestFileHandler.ServeHTTP(w, r)
+		case SandboxServiceListGuestFilesProcedure:
+			sandboxServiceListGuestFilesHandler.ServeHTTP(w, r)
+		case SandboxServiceReadGuestFileProcedure:
+			sandboxServiceReadGuestFileHandler.ServeHTTP(w, r)
+		case SandboxServiceWriteGuestFileProcedure:
+			sandboxServiceWriteGuestFileHandler.ServeHTTP(w, r)
+		case SandboxServiceMakeGuestDirectoryProcedure:
+			sandboxServiceMakeGuestDirectoryHandler.ServeHTTP(w, r)
+		case SandboxServiceMoveGuestFileProcedure:
+			sandboxServiceMoveGuestFileHandler.ServeHTTP(w, r)
+		case SandboxServiceRemoveGuestFileProcedure:
+			sandboxServiceRemoveGuestFileHandler.ServeHTTP(w, r)
+		case SandboxServiceWatchGuestFilesProcedure:
+			sandboxServiceWatchGuestFilesHandler.ServeHTTP(w, r)
+		case SandboxServiceCreateTemplateProcedure:
+			sandboxServiceCreateTemplateHandler.ServeHTTP(w, r)
+		case SandboxServiceGetTemplateProcedure:
+			sandboxServiceGetTemplateHandler.ServeHTTP(w, r)
+		case SandboxServiceListTemplatesProcedure:
+			sandboxServiceListTemplatesHandler.ServeHTTP(w, r)
+		case SandboxServiceRemoveTemplateProcedure:
+			sandboxServiceRemoveTemplateHandler.ServeHTTP(w, r)
+		case SandboxServiceGetSandboxLimitsProcedure:
+			sandboxServiceGetSandboxLimitsHandler.ServeHTTP(w, r)
+		case SandboxServiceSetSandboxLimitsProcedure:
+			sandboxServiceSetSandboxLimitsHandler.ServeHTTP(w, r)
 		case SandboxServiceGetEgressProcedure:
 			sandboxServiceGetEgressHandler.ServeHTTP(w, r)
 		case SandboxServiceSetEgressProcedure:
@@ -500,12 +1053,88 @@ func (UnimplementedSandboxServiceHandler) RemoveSandbox(context.Context, *Remove
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.RemoveSandbox is not implemented"))
 }
 
+func (UnimplementedSandboxServiceHandler) SetSessionLimit(context.Context, *SetSessionLimitRequest) (*SetSessionLimitResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.SetSessionLimit is not implemented"))
+}
+
 func (UnimplementedSandboxServiceHandler) Exec(context.Context, *ExecRequest, *connect.ServerStream[ExecResponse]) error {
 	return connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.Exec is not implemented"))
 }
 
+func (UnimplementedSandboxServiceHandler) JoinCommand(context.Context, *JoinCommandRequest, *connect.ServerStream[ExecResponse]) error {
+	return connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.JoinCommand is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) ListCommands(context.Context, *ListCommandsRequest) (*ListCommandsResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.ListCommands is not implemented"))
+}
+
 func (UnimplementedSandboxServiceHandler) SendInput(context.Context, *connect.ClientStream[SendInputRequest]) (*SendInputResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.SendInput is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) SignalCommand(context.Context, *SignalCommandRequest) (*SignalCommandResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.SignalCommand is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) ResizeTerminal(context.Context, *ResizeTerminalRequest) (*ResizeTerminalResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.ResizeTerminal is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) StatGuestFile(context.Context, *StatGuestFileRequest) (*StatGuestFileResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.StatGuestFile is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) ListGuestFiles(context.Context, *ListGuestFilesRequest) (*ListGuestFilesResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.ListGuestFiles is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) ReadGuestFile(context.Context, *ReadGuestFileRequest, *connect.ServerStream[ReadGuestFileResponse]) error {
+	return connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.ReadGuestFile is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) WriteGuestFile(context.Context, *connect.ClientStream[WriteGuestFileRequest]) (*WriteGuestFileResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.WriteGuestFile is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) MakeGuestDirectory(context.Context, *MakeGuestDirectoryRequest) (*MakeGuestDirectoryResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.MakeGuestDirectory is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) MoveGuestFile(context.Context, *MoveGuestFileRequest) (*MoveGuestFileResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.MoveGuestFile is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) RemoveGuestFile(context.Context, *RemoveGuestFileRequest) (*RemoveGuestFileResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.RemoveGuestFile is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) WatchGuestFiles(context.Context, *WatchGuestFilesRequest, *connect.ServerStream[WatchGuestFilesResponse]) error {
+	return connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.WatchGuestFiles is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) CreateTemplate(context.Context, *CreateTemplateRequest) (*CreateTemplateResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.CreateTemplate is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) GetTemplate(context.Context, *GetTemplateRequest) (*GetTemplateResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.GetTemplate is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) ListTemplates(context.Context, *ListTemplatesRequest) (*ListTemplatesResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.ListTemplates is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) RemoveTemplate(context.Context, *RemoveTemplateRequest) (*RemoveTemplateResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.RemoveTemplate is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) GetSandboxLimits(context.Context, *GetSandboxLimitsRequest) (*GetSandboxLimitsResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.GetSandboxLimits is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) SetSandboxLimits(context.Context, *SetSandboxLimitsRequest) (*SetSandboxLimitsResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.SetSandboxLimits is not implemented"))
 }
 
 func (UnimplementedSandboxServiceHandler) GetEgress(context.Context, *GetEgressRequest) (*GetEgressResponse, error) {

@@ -35,8 +35,16 @@ type Sandbox struct {
 	// The block disk that holds its kernel and its stored memory.
 	MachineDisk string `protobuf:"bytes,6,opt,name=machine_disk,json=machineDisk,proto3" json:"machine_disk,omitempty"`
 	// While it is paused, the checkpoint of its root disk that goes with its memory.
-	Checkpoint    string         `protobuf:"bytes,7,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
-	Report        *SandboxReport `protobuf:"bytes,8,opt,name=report,proto3" json:"report,omitempty"`
+	Checkpoint string         `protobuf:"bytes,7,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	Report     *SandboxReport `protobuf:"bytes,8,opt,name=report,proto3" json:"report,omitempty"`
+	// In hexadecimal. It is the guest's machine id.
+	Id string `protobuf:"bytes,9,opt,name=id,proto3" json:"id,omitempty"`
+	// While it runs, when it will reach its session limit.
+	Deadline *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=deadline,proto3" json:"deadline,omitempty"`
+	// The template that it, or the sandbox that it was forked from, was made from.
+	Template string `protobuf:"bytes,11,opt,name=template,proto3" json:"template,omitempty"`
+	// The size of its root disk when it was made.
+	DiskSize      int64 `protobuf:"varint,12,opt,name=disk_size,json=diskSize,proto3" json:"disk_size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -127,9 +135,37 @@ func (x *Sandbox) GetReport() *SandboxReport {
 	return nil
 }
 
+func (x *Sandbox) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *Sandbox) GetDeadline() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Deadline
+	}
+	return nil
+}
+
+func (x *Sandbox) GetTemplate() string {
+	if x != nil {
+		return x.Template
+	}
+	return ""
+}
+
+func (x *Sandbox) GetDiskSize() int64 {
+	if x != nil {
+		return x.DiskSize
+	}
+	return 0
+}
+
 type SandboxSettings struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// "firecracker" or "qemu".
+	// "firecracker" or "qemu". The default is the server's.
 	Runtime string `protobuf:"bytes,1,opt,name=runtime,proto3" json:"runtime,omitempty"`
 	// The defaults are 1 and 256 MiB.
 	Cpus   int32 `protobuf:"varint,2,opt,name=cpus,proto3" json:"cpus,omitempty"`
@@ -141,7 +177,16 @@ type SandboxSettings struct {
 	Idle         *durationpb.Duration `protobuf:"bytes,5,opt,name=idle,proto3" json:"idle,omitempty"`
 	SessionLimit *durationpb.Duration `protobuf:"bytes,6,opt,name=session_limit,json=sessionLimit,proto3" json:"session_limit,omitempty"`
 	// For an administrator, values for QEMU's -device, such as "vfio-pci,host=01:00.0".
-	Devices       []string `protobuf:"bytes,7,rep,name=devices,proto3" json:"devices,omitempty"`
+	Devices []string `protobuf:"bytes,7,rep,name=devices,proto3" json:"devices,omitempty"`
+	// What happens at the session limit: "pause", which is the default, "stop" or "remove".
+	AtLimit string `protobuf:"bytes,8,opt,name=at_limit,json=atLimit,proto3" json:"at_limit,omitempty"`
+	// The defaults of every command, as in ExecRequest. A read-only token is not shown the variables.
+	Env    []string          `protobuf:"bytes,9,rep,name=env,proto3" json:"env,omitempty"`
+	User   string            `protobuf:"bytes,10,opt,name=user,proto3" json:"user,omitempty"`
+	Dir    string            `protobuf:"bytes,11,opt,name=dir,proto3" json:"dir,omitempty"`
+	Labels map[string]string `protobuf:"bytes,12,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// True to let anyone who can reach the server's --e2b address, and who knows the id, reach the guest's ports.
+	PublicPorts   bool `protobuf:"varint,13,opt,name=public_ports,json=publicPorts,proto3" json:"public_ports,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -223,6 +268,48 @@ func (x *SandboxSettings) GetDevices() []string {
 		return x.Devices
 	}
 	return nil
+}
+
+func (x *SandboxSettings) GetAtLimit() string {
+	if x != nil {
+		return x.AtLimit
+	}
+	return ""
+}
+
+func (x *SandboxSettings) GetEnv() []string {
+	if x != nil {
+		return x.Env
+	}
+	return nil
+}
+
+func (x *SandboxSettings) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *SandboxSettings) GetDir() string {
+	if x != nil {
+		return x.Dir
+	}
+	return ""
+}
+
+func (x *SandboxSettings) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *SandboxSettings) GetPublicPorts() bool {
+	if x != nil {
+		return x.PublicPorts
+	}
+	return false
 }
 
 // SandboxReport says what survived the last interruption.
@@ -345,19 +432,26 @@ func (x *SandboxReport) GetSource() string {
 // initrd, and the last sets end.
 type CreateSandboxRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The default is the sandbox's id.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// The ref of a block disk that holds ext4.
 	Source string `protobuf:"bytes,2,opt,name=source,proto3" json:"source,omitempty"`
 	// True if source names a shared image, rather than one of the tenant's own refs.
 	Image    bool             `protobuf:"varint,3,opt,name=image,proto3" json:"image,omitempty"`
 	Settings *SandboxSettings `protobuf:"bytes,4,opt,name=settings,proto3" json:"settings,omitempty"`
 	// Egress rules, as in SetEgressRequest.
-	Allow         []string `protobuf:"bytes,5,rep,name=allow,proto3" json:"allow,omitempty"`
-	Kernel        []byte   `protobuf:"bytes,6,opt,name=kernel,proto3" json:"kernel,omitempty"`
-	Initrd        []byte   `protobuf:"bytes,7,opt,name=initrd,proto3" json:"initrd,omitempty"`
-	End           bool     `protobuf:"varint,8,opt,name=end,proto3" json:"end,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Allow []string `protobuf:"bytes,5,rep,name=allow,proto3" json:"allow,omitempty"`
+	// With no kernel, the server's own kernel and initrd are used.
+	Kernel []byte `protobuf:"bytes,6,opt,name=kernel,proto3" json:"kernel,omitempty"`
+	Initrd []byte `protobuf:"bytes,7,opt,name=initrd,proto3" json:"initrd,omitempty"`
+	End    bool   `protobuf:"varint,8,opt,name=end,proto3" json:"end,omitempty"`
+	// A template to fork, in place of a source and a kernel. Its runtime, CPUs, memory, boot arguments and devices cannot
+	// be changed. The other settings, and the egress rules, are added to its own.
+	Template string `protobuf:"bytes,9,opt,name=template,proto3" json:"template,omitempty"`
+	// True to leave the template's egress rules out.
+	WithoutTemplateRules bool `protobuf:"varint,10,opt,name=without_template_rules,json=withoutTemplateRules,proto3" json:"without_template_rules,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
 }
 
 func (x *CreateSandboxRequest) Reset() {
@@ -442,6 +536,20 @@ func (x *CreateSandboxRequest) GetInitrd() []byte {
 func (x *CreateSandboxRequest) GetEnd() bool {
 	if x != nil {
 		return x.End
+	}
+	return false
+}
+
+func (x *CreateSandboxRequest) GetTemplate() string {
+	if x != nil {
+		return x.Template
+	}
+	return ""
+}
+
+func (x *CreateSandboxRequest) GetWithoutTemplateRules() bool {
+	if x != nil {
+		return x.WithoutTemplateRules
 	}
 	return false
 }
@@ -1039,9 +1147,12 @@ func (x *ResumeSandboxResponse) GetSandbox() *Sandbox {
 type ForkSandboxRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Source string                 `protobuf:"bytes,1,opt,name=source,proto3" json:"source,omitempty"`
-	Name   string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// The default for each fork is its id.
+	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	// If set, makes NAME-1 to NAME-COUNT.
-	Count         int32 `protobuf:"varint,3,opt,name=count,proto3" json:"count,omitempty"`
+	Count int32 `protobuf:"varint,3,opt,name=count,proto3" json:"count,omitempty"`
+	// The default is the source's.
+	SessionLimit  *durationpb.Duration `protobuf:"bytes,4,opt,name=session_limit,json=sessionLimit,proto3" json:"session_limit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1095,6 +1206,13 @@ func (x *ForkSandboxRequest) GetCount() int32 {
 		return x.Count
 	}
 	return 0
+}
+
+func (x *ForkSandboxRequest) GetSessionLimit() *durationpb.Duration {
+	if x != nil {
+		return x.SessionLimit
+	}
+	return nil
 }
 
 type ForkSandboxResponse struct {
@@ -1221,26 +1339,139 @@ func (*RemoveSandboxResponse) Descriptor() ([]byte, []int) {
 	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{20}
 }
 
+type SetSessionLimitRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Unset means never.
+	Limit *durationpb.Duration `protobuf:"bytes,2,opt,name=limit,proto3" json:"limit,omitempty"`
+	// True to leave a running sandbox as it is, if the new limit would end it sooner.
+	OnlyExtend    bool `protobuf:"varint,3,opt,name=only_extend,json=onlyExtend,proto3" json:"only_extend,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetSessionLimitRequest) Reset() {
+	*x = SetSessionLimitRequest{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetSessionLimitRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetSessionLimitRequest) ProtoMessage() {}
+
+func (x *SetSessionLimitRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetSessionLimitRequest.ProtoReflect.Descriptor instead.
+func (*SetSessionLimitRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *SetSessionLimitRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *SetSessionLimitRequest) GetLimit() *durationpb.Duration {
+	if x != nil {
+		return x.Limit
+	}
+	return nil
+}
+
+func (x *SetSessionLimitRequest) GetOnlyExtend() bool {
+	if x != nil {
+		return x.OnlyExtend
+	}
+	return false
+}
+
+type SetSessionLimitResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox       *Sandbox               `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetSessionLimitResponse) Reset() {
+	*x = SetSessionLimitResponse{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetSessionLimitResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetSessionLimitResponse) ProtoMessage() {}
+
+func (x *SetSessionLimitResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetSessionLimitResponse.ProtoReflect.Descriptor instead.
+func (*SetSessionLimitResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *SetSessionLimitResponse) GetSandbox() *Sandbox {
+	if x != nil {
+		return x.Sandbox
+	}
+	return nil
+}
+
 type ExecRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// A program and its arguments. It runs as root.
+	// A program and its arguments.
 	Command []string `protobuf:"bytes,2,rep,name=command,proto3" json:"command,omitempty"`
 	// Each is NAME=VALUE.
 	Env []string `protobuf:"bytes,3,rep,name=env,proto3" json:"env,omitempty"`
-	// The default is "/".
+	// The default is the sandbox's, or else "/". A leading "~" stands for the user's home.
 	Dir string `protobuf:"bytes,4,opt,name=dir,proto3" json:"dir,omitempty"`
 	// The command's process group is killed after this long. Unset means never.
 	Timeout *durationpb.Duration `protobuf:"bytes,5,opt,name=timeout,proto3" json:"timeout,omitempty"`
 	// True if the caller will send stdin with SendInput. Otherwise stdin is empty.
-	Input         bool `protobuf:"varint,6,opt,name=input,proto3" json:"input,omitempty"`
+	Input bool `protobuf:"varint,6,opt,name=input,proto3" json:"input,omitempty"`
+	// A name or a number, with an optional :GROUP. Of several, with commas between them, the first that exists is used.
+	// The default is the sandbox's, or else root.
+	User string `protobuf:"bytes,7,opt,name=user,proto3" json:"user,omitempty"`
+	// If set, the command runs on a terminal of this size. All of its output is then stdout, and it takes input.
+	Terminal *TerminalSize `protobuf:"bytes,8,opt,name=terminal,proto3" json:"terminal,omitempty"`
+	// True if the command is to go on when the caller disconnects.
+	Background    bool `protobuf:"varint,9,opt,name=background,proto3" json:"background,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[21]
+	mi := &file_api_v1_sandbox_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1252,7 +1483,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[21]
+	mi := &file_api_v1_sandbox_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1265,7 +1496,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{21}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ExecRequest) GetName() string {
@@ -1310,6 +1541,190 @@ func (x *ExecRequest) GetInput() bool {
 	return false
 }
 
+func (x *ExecRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *ExecRequest) GetTerminal() *TerminalSize {
+	if x != nil {
+		return x.Terminal
+	}
+	return nil
+}
+
+func (x *ExecRequest) GetBackground() bool {
+	if x != nil {
+		return x.Background
+	}
+	return false
+}
+
+type TerminalSize struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Rows          uint32                 `protobuf:"varint,1,opt,name=rows,proto3" json:"rows,omitempty"`
+	Columns       uint32                 `protobuf:"varint,2,opt,name=columns,proto3" json:"columns,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TerminalSize) Reset() {
+	*x = TerminalSize{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TerminalSize) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TerminalSize) ProtoMessage() {}
+
+func (x *TerminalSize) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TerminalSize.ProtoReflect.Descriptor instead.
+func (*TerminalSize) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *TerminalSize) GetRows() uint32 {
+	if x != nil {
+		return x.Rows
+	}
+	return 0
+}
+
+func (x *TerminalSize) GetColumns() uint32 {
+	if x != nil {
+		return x.Columns
+	}
+	return 0
+}
+
+type Command struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Wherever a request takes a command's id, it also takes the process id.
+	Id string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// Zero if the command could not be started.
+	Pid      int32                  `protobuf:"varint,2,opt,name=pid,proto3" json:"pid,omitempty"`
+	Command  []string               `protobuf:"bytes,3,rep,name=command,proto3" json:"command,omitempty"`
+	Env      []string               `protobuf:"bytes,4,rep,name=env,proto3" json:"env,omitempty"`
+	Dir      string                 `protobuf:"bytes,5,opt,name=dir,proto3" json:"dir,omitempty"`
+	User     string                 `protobuf:"bytes,6,opt,name=user,proto3" json:"user,omitempty"`
+	Terminal bool                   `protobuf:"varint,7,opt,name=terminal,proto3" json:"terminal,omitempty"`
+	Started  *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=started,proto3" json:"started,omitempty"`
+	// Unset while it runs.
+	Exit          *Exit `protobuf:"bytes,9,opt,name=exit,proto3" json:"exit,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Command) Reset() {
+	*x = Command{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Command) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Command) ProtoMessage() {}
+
+func (x *Command) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Command.ProtoReflect.Descriptor instead.
+func (*Command) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *Command) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *Command) GetPid() int32 {
+	if x != nil {
+		return x.Pid
+	}
+	return 0
+}
+
+func (x *Command) GetCommand() []string {
+	if x != nil {
+		return x.Command
+	}
+	return nil
+}
+
+func (x *Command) GetEnv() []string {
+	if x != nil {
+		return x.Env
+	}
+	return nil
+}
+
+func (x *Command) GetDir() string {
+	if x != nil {
+		return x.Dir
+	}
+	return ""
+}
+
+func (x *Command) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *Command) GetTerminal() bool {
+	if x != nil {
+		return x.Terminal
+	}
+	return false
+}
+
+func (x *Command) GetStarted() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Started
+	}
+	return nil
+}
+
+func (x *Command) GetExit() *Exit {
+	if x != nil {
+		return x.Exit
+	}
+	return nil
+}
+
 type ExecResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Step:
@@ -1318,14 +1733,17 @@ type ExecResponse struct {
 	//	*ExecResponse_Stdout
 	//	*ExecResponse_Stderr
 	//	*ExecResponse_Exit
-	Step          isExecResponse_Step `protobuf_oneof:"step"`
+	//	*ExecResponse_Skipped
+	Step isExecResponse_Step `protobuf_oneof:"step"`
+	// Set together with the id.
+	Command       *Command `protobuf:"bytes,5,opt,name=command,proto3" json:"command,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ExecResponse) Reset() {
 	*x = ExecResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[22]
+	mi := &file_api_v1_sandbox_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1337,7 +1755,7 @@ func (x *ExecResponse) String() string {
 func (*ExecResponse) ProtoMessage() {}
 
 func (x *ExecResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[22]
+	mi := &file_api_v1_sandbox_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1350,7 +1768,7 @@ func (x *ExecResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecResponse.ProtoReflect.Descriptor instead.
 func (*ExecResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{22}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ExecResponse) GetStep() isExecResponse_Step {
@@ -1396,6 +1814,22 @@ func (x *ExecResponse) GetExit() *Exit {
 	return nil
 }
 
+func (x *ExecResponse) GetSkipped() int64 {
+	if x != nil {
+		if x, ok := x.Step.(*ExecResponse_Skipped); ok {
+			return x.Skipped
+		}
+	}
+	return 0
+}
+
+func (x *ExecResponse) GetCommand() *Command {
+	if x != nil {
+		return x.Command
+	}
+	return nil
+}
+
 type isExecResponse_Step interface {
 	isExecResponse_Step()
 }
@@ -1417,6 +1851,11 @@ type ExecResponse_Exit struct {
 	Exit *Exit `protobuf:"bytes,4,opt,name=exit,proto3,oneof"`
 }
 
+type ExecResponse_Skipped struct {
+	// Only from JoinCommand: this many bytes of output are missing here, since a guest keeps only the last 1 MiB.
+	Skipped int64 `protobuf:"varint,6,opt,name=skipped,proto3,oneof"`
+}
+
 func (*ExecResponse_Id) isExecResponse_Step() {}
 
 func (*ExecResponse_Stdout) isExecResponse_Step() {}
@@ -1425,18 +1864,22 @@ func (*ExecResponse_Stderr) isExecResponse_Step() {}
 
 func (*ExecResponse_Exit) isExecResponse_Step() {}
 
+func (*ExecResponse_Skipped) isExecResponse_Step() {}
+
 type Exit struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// As a shell gives it: 128 plus the number of a signal, 127 for no such program, and 126 for one that cannot run.
-	Status        int32 `protobuf:"varint,1,opt,name=status,proto3" json:"status,omitempty"`
-	TimedOut      bool  `protobuf:"varint,2,opt,name=timed_out,json=timedOut,proto3" json:"timed_out,omitempty"`
+	Status   int32 `protobuf:"varint,1,opt,name=status,proto3" json:"status,omitempty"`
+	TimedOut bool  `protobuf:"varint,2,opt,name=timed_out,json=timedOut,proto3" json:"timed_out,omitempty"`
+	// The signal that ended it, if one did.
+	Signal        int32 `protobuf:"varint,3,opt,name=signal,proto3" json:"signal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[23]
+	mi := &file_api_v1_sandbox_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1448,7 +1891,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[23]
+	mi := &file_api_v1_sandbox_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1461,7 +1904,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{23}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Exit) GetStatus() int32 {
@@ -1478,20 +1921,398 @@ func (x *Exit) GetTimedOut() bool {
 	return false
 }
 
-// The first message of the stream names the command, any message may have data, and the last sets end.
-type SendInputRequest struct {
+func (x *Exit) GetSignal() int32 {
+	if x != nil {
+		return x.Signal
+	}
+	return 0
+}
+
+type JoinCommandRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Id    string                 `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
+	// How many bytes of stdout and stderr together the caller already has. With -1, only new output is sent.
+	Offset        int64 `protobuf:"varint,3,opt,name=offset,proto3" json:"offset,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *JoinCommandRequest) Reset() {
+	*x = JoinCommandRequest{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *JoinCommandRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*JoinCommandRequest) ProtoMessage() {}
+
+func (x *JoinCommandRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use JoinCommandRequest.ProtoReflect.Descriptor instead.
+func (*JoinCommandRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *JoinCommandRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *JoinCommandRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *JoinCommandRequest) GetOffset() int64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
+type ListCommandsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The most items to return, or zero for all. The cursor is the next_cursor of the page before.
+	Limit         int32  `protobuf:"varint,2,opt,name=limit,proto3" json:"limit,omitempty"`
+	Cursor        string `protobuf:"bytes,3,opt,name=cursor,proto3" json:"cursor,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListCommandsRequest) Reset() {
+	*x = ListCommandsRequest{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListCommandsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListCommandsRequest) ProtoMessage() {}
+
+func (x *ListCommandsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListCommandsRequest.ProtoReflect.Descriptor instead.
+func (*ListCommandsRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{29}
+}
+
+func (x *ListCommandsRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ListCommandsRequest) GetLimit() int32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+func (x *ListCommandsRequest) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
+}
+
+type ListCommandsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Oldest first.
+	Commands []*Command `protobuf:"bytes,1,rep,name=commands,proto3" json:"commands,omitempty"`
+	// Empty on the last page.
+	NextCursor    string `protobuf:"bytes,2,opt,name=next_cursor,json=nextCursor,proto3" json:"next_cursor,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListCommandsResponse) Reset() {
+	*x = ListCommandsResponse{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListCommandsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListCommandsResponse) ProtoMessage() {}
+
+func (x *ListCommandsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListCommandsResponse.ProtoReflect.Descriptor instead.
+func (*ListCommandsResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *ListCommandsResponse) GetCommands() []*Command {
+	if x != nil {
+		return x.Commands
+	}
+	return nil
+}
+
+func (x *ListCommandsResponse) GetNextCursor() string {
+	if x != nil {
+		return x.NextCursor
+	}
+	return ""
+}
+
+type SignalCommandRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Id    string                 `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
+	// As Linux numbers it.
+	Signal        int32 `protobuf:"varint,3,opt,name=signal,proto3" json:"signal,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SignalCommandRequest) Reset() {
+	*x = SignalCommandRequest{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SignalCommandRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SignalCommandRequest) ProtoMessage() {}
+
+func (x *SignalCommandRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SignalCommandRequest.ProtoReflect.Descriptor instead.
+func (*SignalCommandRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *SignalCommandRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *SignalCommandRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *SignalCommandRequest) GetSignal() int32 {
+	if x != nil {
+		return x.Signal
+	}
+	return 0
+}
+
+type SignalCommandResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SignalCommandResponse) Reset() {
+	*x = SignalCommandResponse{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SignalCommandResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SignalCommandResponse) ProtoMessage() {}
+
+func (x *SignalCommandResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SignalCommandResponse.ProtoReflect.Descriptor instead.
+func (*SignalCommandResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{32}
+}
+
+type ResizeTerminalRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Id            string                 `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
-	Data          []byte                 `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
-	End           bool                   `protobuf:"varint,4,opt,name=end,proto3" json:"end,omitempty"`
+	Size          *TerminalSize          `protobuf:"bytes,3,opt,name=size,proto3" json:"size,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResizeTerminalRequest) Reset() {
+	*x = ResizeTerminalRequest{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[33]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResizeTerminalRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResizeTerminalRequest) ProtoMessage() {}
+
+func (x *ResizeTerminalRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[33]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResizeTerminalRequest.ProtoReflect.Descriptor instead.
+func (*ResizeTerminalRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{33}
+}
+
+func (x *ResizeTerminalRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ResizeTerminalRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *ResizeTerminalRequest) GetSize() *TerminalSize {
+	if x != nil {
+		return x.Size
+	}
+	return nil
+}
+
+type ResizeTerminalResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResizeTerminalResponse) Reset() {
+	*x = ResizeTerminalResponse{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[34]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResizeTerminalResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResizeTerminalResponse) ProtoMessage() {}
+
+func (x *ResizeTerminalResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[34]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResizeTerminalResponse.ProtoReflect.Descriptor instead.
+func (*ResizeTerminalResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{34}
+}
+
+// The first message of the stream names the command, any message may have data, and the last sets end.
+type SendInputRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Id    string                 `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
+	Data  []byte                 `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
+	End   bool                   `protobuf:"varint,4,opt,name=end,proto3" json:"end,omitempty"`
+	// In the first message: true to leave stdin open for a later call. The call then fails if the command has ended.
+	KeepOpen      bool `protobuf:"varint,5,opt,name=keep_open,json=keepOpen,proto3" json:"keep_open,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SendInputRequest) Reset() {
 	*x = SendInputRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[24]
+	mi := &file_api_v1_sandbox_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1503,7 +2324,7 @@ func (x *SendInputRequest) String() string {
 func (*SendInputRequest) ProtoMessage() {}
 
 func (x *SendInputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[24]
+	mi := &file_api_v1_sandbox_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1516,7 +2337,7 @@ func (x *SendInputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SendInputRequest.ProtoReflect.Descriptor instead.
 func (*SendInputRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{24}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *SendInputRequest) GetName() string {
@@ -1547,6 +2368,13 @@ func (x *SendInputRequest) GetEnd() bool {
 	return false
 }
 
+func (x *SendInputRequest) GetKeepOpen() bool {
+	if x != nil {
+		return x.KeepOpen
+	}
+	return false
+}
+
 type SendInputResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -1555,7 +2383,7 @@ type SendInputResponse struct {
 
 func (x *SendInputResponse) Reset() {
 	*x = SendInputResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[25]
+	mi := &file_api_v1_sandbox_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1567,7 +2395,7 @@ func (x *SendInputResponse) String() string {
 func (*SendInputResponse) ProtoMessage() {}
 
 func (x *SendInputResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[25]
+	mi := &file_api_v1_sandbox_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1580,7 +2408,711 @@ func (x *SendInputResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SendInputResponse.ProtoReflect.Descriptor instead.
 func (*SendInputResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{25}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{36}
+}
+
+// Template is a sandbox that has booted, from which others are forked. A token may do to it what it may do to its disk.
+type Template struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The block disk that holds its root.
+	Disk     string                 `protobuf:"bytes,2,opt,name=disk,proto3" json:"disk,omitempty"`
+	Settings *SandboxSettings       `protobuf:"bytes,3,opt,name=settings,proto3" json:"settings,omitempty"`
+	Allow    []string               `protobuf:"bytes,4,rep,name=allow,proto3" json:"allow,omitempty"`
+	Created  *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=created,proto3" json:"created,omitempty"`
+	// The sandbox that it was saved from.
+	Source        string `protobuf:"bytes,6,opt,name=source,proto3" json:"source,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Template) Reset() {
+	*x = Template{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[37]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Template) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Template) ProtoMessage() {}
+
+func (x *Template) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[37]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Template.ProtoReflect.Descriptor instead.
+func (*Template) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{37}
+}
+
+func (x *Template) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Template) GetDisk() string {
+	if x != nil {
+		return x.Disk
+	}
+	return ""
+}
+
+func (x *Template) GetSettings() *SandboxSettings {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+func (x *Template) GetAllow() []string {
+	if x != nil {
+		return x.Allow
+	}
+	return nil
+}
+
+func (x *Template) GetCreated() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Created
+	}
+	return nil
+}
+
+func (x *Template) GetSource() string {
+	if x != nil {
+		return x.Source
+	}
+	return ""
+}
+
+type CreateTemplateRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Up to 128 letters, digits and characters of "._:-". The default is a random name.
+	Name          string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Sandbox       string `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateTemplateRequest) Reset() {
+	*x = CreateTemplateRequest{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[38]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateTemplateRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateTemplateRequest) ProtoMessage() {}
+
+func (x *CreateTemplateRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[38]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateTemplateRequest.ProtoReflect.Descriptor instead.
+func (*CreateTemplateRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{38}
+}
+
+func (x *CreateTemplateRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *CreateTemplateRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+type CreateTemplateResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Template      *Template              `protobuf:"bytes,1,opt,name=template,proto3" json:"template,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateTemplateResponse) Reset() {
+	*x = CreateTemplateResponse{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[39]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateTemplateResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateTemplateResponse) ProtoMessage() {}
+
+func (x *CreateTemplateResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[39]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateTemplateResponse.ProtoReflect.Descriptor instead.
+func (*CreateTemplateResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{39}
+}
+
+func (x *CreateTemplateResponse) GetTemplate() *Template {
+	if x != nil {
+		return x.Template
+	}
+	return nil
+}
+
+type GetTemplateRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetTemplateRequest) Reset() {
+	*x = GetTemplateRequest{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[40]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetTemplateRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetTemplateRequest) ProtoMessage() {}
+
+func (x *GetTemplateRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[40]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetTemplateRequest.ProtoReflect.Descriptor instead.
+func (*GetTemplateRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{40}
+}
+
+func (x *GetTemplateRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type GetTemplateResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Template      *Template              `protobuf:"bytes,1,opt,name=template,proto3" json:"template,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetTemplateResponse) Reset() {
+	*x = GetTemplateResponse{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[41]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetTemplateResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetTemplateResponse) ProtoMessage() {}
+
+func (x *GetTemplateResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[41]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetTemplateResponse.ProtoReflect.Descriptor instead.
+func (*GetTemplateResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{41}
+}
+
+func (x *GetTemplateResponse) GetTemplate() *Template {
+	if x != nil {
+		return x.Template
+	}
+	return nil
+}
+
+type ListTemplatesRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The most items to return, or zero for all. The cursor is the next_cursor of the page before.
+	Limit         int32  `protobuf:"varint,1,opt,name=limit,proto3" json:"limit,omitempty"`
+	Cursor        string `protobuf:"bytes,2,opt,name=cursor,proto3" json:"cursor,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListTemplatesRequest) Reset() {
+	*x = ListTemplatesRequest{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[42]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListTemplatesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListTemplatesRequest) ProtoMessage() {}
+
+func (x *ListTemplatesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[42]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListTemplatesRequest.ProtoReflect.Descriptor instead.
+func (*ListTemplatesRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{42}
+}
+
+func (x *ListTemplatesRequest) GetLimit() int32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+func (x *ListTemplatesRequest) GetCursor() string {
+	if x != nil {
+		return x.Cursor
+	}
+	return ""
+}
+
+type ListTemplatesResponse struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Templates []*Template            `protobuf:"bytes,1,rep,name=templates,proto3" json:"templates,omitempty"`
+	// Empty on the last page.
+	NextCursor    string `protobuf:"bytes,2,opt,name=next_cursor,json=nextCursor,proto3" json:"next_cursor,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListTemplatesResponse) Reset() {
+	*x = ListTemplatesResponse{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[43]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListTemplatesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListTemplatesResponse) ProtoMessage() {}
+
+func (x *ListTemplatesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[43]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListTemplatesResponse.ProtoReflect.Descriptor instead.
+func (*ListTemplatesResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{43}
+}
+
+func (x *ListTemplatesResponse) GetTemplates() []*Template {
+	if x != nil {
+		return x.Templates
+	}
+	return nil
+}
+
+func (x *ListTemplatesResponse) GetNextCursor() string {
+	if x != nil {
+		return x.NextCursor
+	}
+	return ""
+}
+
+type RemoveTemplateRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveTemplateRequest) Reset() {
+	*x = RemoveTemplateRequest{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[44]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveTemplateRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveTemplateRequest) ProtoMessage() {}
+
+func (x *RemoveTemplateRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[44]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveTemplateRequest.ProtoReflect.Descriptor instead.
+func (*RemoveTemplateRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{44}
+}
+
+func (x *RemoveTemplateRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type RemoveTemplateResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveTemplateResponse) Reset() {
+	*x = RemoveTemplateResponse{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[45]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveTemplateResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveTemplateResponse) ProtoMessage() {}
+
+func (x *RemoveTemplateResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[45]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveTemplateResponse.ProtoReflect.Descriptor instead.
+func (*RemoveTemplateResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{45}
+}
+
+// SandboxResources are totals over a tenant's running sandboxes. In a limit, zero means none.
+type SandboxResources struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Sandboxes     int64                  `protobuf:"varint,1,opt,name=sandboxes,proto3" json:"sandboxes,omitempty"`
+	Cpus          int64                  `protobuf:"varint,2,opt,name=cpus,proto3" json:"cpus,omitempty"`
+	Memory        int64                  `protobuf:"varint,3,opt,name=memory,proto3" json:"memory,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SandboxResources) Reset() {
+	*x = SandboxResources{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[46]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SandboxResources) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SandboxResources) ProtoMessage() {}
+
+func (x *SandboxResources) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[46]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SandboxResources.ProtoReflect.Descriptor instead.
+func (*SandboxResources) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{46}
+}
+
+func (x *SandboxResources) GetSandboxes() int64 {
+	if x != nil {
+		return x.Sandboxes
+	}
+	return 0
+}
+
+func (x *SandboxResources) GetCpus() int64 {
+	if x != nil {
+		return x.Cpus
+	}
+	return 0
+}
+
+func (x *SandboxResources) GetMemory() int64 {
+	if x != nil {
+		return x.Memory
+	}
+	return 0
+}
+
+type GetSandboxLimitsRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetSandboxLimitsRequest) Reset() {
+	*x = GetSandboxLimitsRequest{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[47]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetSandboxLimitsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetSandboxLimitsRequest) ProtoMessage() {}
+
+func (x *GetSandboxLimitsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[47]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetSandboxLimitsRequest.ProtoReflect.Descriptor instead.
+func (*GetSandboxLimitsRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{47}
+}
+
+type GetSandboxLimitsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Limits        *SandboxResources      `protobuf:"bytes,1,opt,name=limits,proto3" json:"limits,omitempty"`
+	Used          *SandboxResources      `protobuf:"bytes,2,opt,name=used,proto3" json:"used,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetSandboxLimitsResponse) Reset() {
+	*x = GetSandboxLimitsResponse{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[48]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetSandboxLimitsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetSandboxLimitsResponse) ProtoMessage() {}
+
+func (x *GetSandboxLimitsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[48]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetSandboxLimitsResponse.ProtoReflect.Descriptor instead.
+func (*GetSandboxLimitsResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{48}
+}
+
+func (x *GetSandboxLimitsResponse) GetLimits() *SandboxResources {
+	if x != nil {
+		return x.Limits
+	}
+	return nil
+}
+
+func (x *GetSandboxLimitsResponse) GetUsed() *SandboxResources {
+	if x != nil {
+		return x.Used
+	}
+	return nil
+}
+
+// SetSandboxLimitsRequest leaves a limit that is unset as it is.
+type SetSandboxLimitsRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Sandboxes     *int64                 `protobuf:"varint,1,opt,name=sandboxes,proto3,oneof" json:"sandboxes,omitempty"`
+	Cpus          *int64                 `protobuf:"varint,2,opt,name=cpus,proto3,oneof" json:"cpus,omitempty"`
+	Memory        *int64                 `protobuf:"varint,3,opt,name=memory,proto3,oneof" json:"memory,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetSandboxLimitsRequest) Reset() {
+	*x = SetSandboxLimitsRequest{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[49]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetSandboxLimitsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetSandboxLimitsRequest) ProtoMessage() {}
+
+func (x *SetSandboxLimitsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[49]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetSandboxLimitsRequest.ProtoReflect.Descriptor instead.
+func (*SetSandboxLimitsRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{49}
+}
+
+func (x *SetSandboxLimitsRequest) GetSandboxes() int64 {
+	if x != nil && x.Sandboxes != nil {
+		return *x.Sandboxes
+	}
+	return 0
+}
+
+func (x *SetSandboxLimitsRequest) GetCpus() int64 {
+	if x != nil && x.Cpus != nil {
+		return *x.Cpus
+	}
+	return 0
+}
+
+func (x *SetSandboxLimitsRequest) GetMemory() int64 {
+	if x != nil && x.Memory != nil {
+		return *x.Memory
+	}
+	return 0
+}
+
+type SetSandboxLimitsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetSandboxLimitsResponse) Reset() {
+	*x = SetSandboxLimitsResponse{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[50]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetSandboxLimitsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetSandboxLimitsResponse) ProtoMessage() {}
+
+func (x *SetSandboxLimitsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[50]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetSandboxLimitsResponse.ProtoReflect.Descriptor instead.
+func (*SetSandboxLimitsResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{50}
 }
 
 type Egress struct {
@@ -1595,7 +3127,7 @@ type Egress struct {
 
 func (x *Egress) Reset() {
 	*x = Egress{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[26]
+	mi := &file_api_v1_sandbox_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1607,7 +3139,7 @@ func (x *Egress) String() string {
 func (*Egress) ProtoMessage() {}
 
 func (x *Egress) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[26]
+	mi := &file_api_v1_sandbox_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1620,7 +3152,7 @@ func (x *Egress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Egress.ProtoReflect.Descriptor instead.
 func (*Egress) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{26}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *Egress) GetAllow() []string {
@@ -1660,7 +3192,7 @@ type Secret struct {
 
 func (x *Secret) Reset() {
 	*x = Secret{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[27]
+	mi := &file_api_v1_sandbox_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1672,7 +3204,7 @@ func (x *Secret) String() string {
 func (*Secret) ProtoMessage() {}
 
 func (x *Secret) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[27]
+	mi := &file_api_v1_sandbox_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1685,7 +3217,7 @@ func (x *Secret) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Secret.ProtoReflect.Descriptor instead.
 func (*Secret) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{27}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *Secret) GetHost() string {
@@ -1731,7 +3263,7 @@ type EgressDecision struct {
 
 func (x *EgressDecision) Reset() {
 	*x = EgressDecision{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[28]
+	mi := &file_api_v1_sandbox_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1743,7 +3275,7 @@ func (x *EgressDecision) String() string {
 func (*EgressDecision) ProtoMessage() {}
 
 func (x *EgressDecision) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[28]
+	mi := &file_api_v1_sandbox_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1756,7 +3288,7 @@ func (x *EgressDecision) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EgressDecision.ProtoReflect.Descriptor instead.
 func (*EgressDecision) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{28}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{53}
 }
 
 func (x *EgressDecision) GetTime() *timestamppb.Timestamp {
@@ -1803,7 +3335,7 @@ type GetEgressRequest struct {
 
 func (x *GetEgressRequest) Reset() {
 	*x = GetEgressRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[29]
+	mi := &file_api_v1_sandbox_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1815,7 +3347,7 @@ func (x *GetEgressRequest) String() string {
 func (*GetEgressRequest) ProtoMessage() {}
 
 func (x *GetEgressRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[29]
+	mi := &file_api_v1_sandbox_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1828,7 +3360,7 @@ func (x *GetEgressRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetEgressRequest.ProtoReflect.Descriptor instead.
 func (*GetEgressRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{29}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *GetEgressRequest) GetName() string {
@@ -1847,7 +3379,7 @@ type GetEgressResponse struct {
 
 func (x *GetEgressResponse) Reset() {
 	*x = GetEgressResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[30]
+	mi := &file_api_v1_sandbox_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1859,7 +3391,7 @@ func (x *GetEgressResponse) String() string {
 func (*GetEgressResponse) ProtoMessage() {}
 
 func (x *GetEgressResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[30]
+	mi := &file_api_v1_sandbox_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1872,7 +3404,7 @@ func (x *GetEgressResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetEgressResponse.ProtoReflect.Descriptor instead.
 func (*GetEgressResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{30}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *GetEgressResponse) GetEgress() *Egress {
@@ -1901,7 +3433,7 @@ type SetEgressRequest struct {
 
 func (x *SetEgressRequest) Reset() {
 	*x = SetEgressRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[31]
+	mi := &file_api_v1_sandbox_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1913,7 +3445,7 @@ func (x *SetEgressRequest) String() string {
 func (*SetEgressRequest) ProtoMessage() {}
 
 func (x *SetEgressRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[31]
+	mi := &file_api_v1_sandbox_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1926,7 +3458,7 @@ func (x *SetEgressRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetEgressRequest.ProtoReflect.Descriptor instead.
 func (*SetEgressRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{31}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{56}
 }
 
 func (x *SetEgressRequest) GetName() string {
@@ -1980,7 +3512,7 @@ type SetEgressResponse struct {
 
 func (x *SetEgressResponse) Reset() {
 	*x = SetEgressResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[32]
+	mi := &file_api_v1_sandbox_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1992,7 +3524,7 @@ func (x *SetEgressResponse) String() string {
 func (*SetEgressResponse) ProtoMessage() {}
 
 func (x *SetEgressResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[32]
+	mi := &file_api_v1_sandbox_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2005,7 +3537,7 @@ func (x *SetEgressResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetEgressResponse.ProtoReflect.Descriptor instead.
 func (*SetEgressResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{32}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *SetEgressResponse) GetEgress() *Egress {
@@ -2020,7 +3552,7 @@ var File_api_v1_sandbox_proto protoreflect.FileDescriptor
 const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
 	"\x14api/v1/sandbox.proto\x12\n" +
-	"coppice.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xac\x02\n" +
+	"coppice.v1\x1a\x1aapi/v1/sandbox_files.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xad\x03\n" +
 	"\aSandbox\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x127\n" +
@@ -2031,7 +3563,12 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
 	"checkpoint\x18\a \x01(\tR\n" +
 	"checkpoint\x121\n" +
-	"\x06report\x18\b \x01(\v2\x19.coppice.v1.SandboxReportR\x06report\"\xfd\x01\n" +
+	"\x06report\x18\b \x01(\v2\x19.coppice.v1.SandboxReportR\x06report\x12\x0e\n" +
+	"\x02id\x18\t \x01(\tR\x02id\x126\n" +
+	"\bdeadline\x18\n" +
+	" \x01(\v2\x1a.google.protobuf.TimestampR\bdeadline\x12\x1a\n" +
+	"\btemplate\x18\v \x01(\tR\btemplate\x12\x1b\n" +
+	"\tdisk_size\x18\f \x01(\x03R\bdiskSize\"\xef\x03\n" +
 	"\x0fSandboxSettings\x12\x18\n" +
 	"\aruntime\x18\x01 \x01(\tR\aruntime\x12\x12\n" +
 	"\x04cpus\x18\x02 \x01(\x05R\x04cpus\x12\x16\n" +
@@ -2039,7 +3576,17 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\tboot_args\x18\x04 \x01(\tR\bbootArgs\x12-\n" +
 	"\x04idle\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\x04idle\x12>\n" +
 	"\rsession_limit\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\fsessionLimit\x12\x18\n" +
-	"\adevices\x18\a \x03(\tR\adevices\"\xcf\x02\n" +
+	"\adevices\x18\a \x03(\tR\adevices\x12\x19\n" +
+	"\bat_limit\x18\b \x01(\tR\aatLimit\x12\x10\n" +
+	"\x03env\x18\t \x03(\tR\x03env\x12\x12\n" +
+	"\x04user\x18\n" +
+	" \x01(\tR\x04user\x12\x10\n" +
+	"\x03dir\x18\v \x01(\tR\x03dir\x12?\n" +
+	"\x06labels\x18\f \x03(\v2'.coppice.v1.SandboxSettings.LabelsEntryR\x06labels\x12!\n" +
+	"\fpublic_ports\x18\r \x01(\bR\vpublicPorts\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xcf\x02\n" +
 	"\rSandboxReport\x12\x14\n" +
 	"\x05event\x18\x01 \x01(\tR\x05event\x12\x16\n" +
 	"\x06detail\x18\x02 \x01(\tR\x06detail\x12/\n" +
@@ -2050,7 +3597,7 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\tprocesses\x18\x06 \x01(\tR\tprocesses\x12 \n" +
 	"\vconnections\x18\a \x01(\tR\vconnections\x126\n" +
 	"\x18later_writes_may_be_lost\x18\b \x01(\bR\x14laterWritesMayBeLost\x12\x16\n" +
-	"\x06source\x18\t \x01(\tR\x06source\"\xe9\x01\n" +
+	"\x06source\x18\t \x01(\tR\x06source\"\xbb\x02\n" +
 	"\x14CreateSandboxRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06source\x18\x02 \x01(\tR\x06source\x12\x14\n" +
@@ -2059,7 +3606,10 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\x05allow\x18\x05 \x03(\tR\x05allow\x12\x16\n" +
 	"\x06kernel\x18\x06 \x01(\fR\x06kernel\x12\x16\n" +
 	"\x06initrd\x18\a \x01(\fR\x06initrd\x12\x10\n" +
-	"\x03end\x18\b \x01(\bR\x03end\"F\n" +
+	"\x03end\x18\b \x01(\bR\x03end\x12\x1a\n" +
+	"\btemplate\x18\t \x01(\tR\btemplate\x124\n" +
+	"\x16without_template_rules\x18\n" +
+	" \x01(\bR\x14withoutTemplateRules\"F\n" +
 	"\x15CreateSandboxResponse\x12-\n" +
 	"\asandbox\x18\x01 \x01(\v2\x13.coppice.v1.SandboxR\asandbox\"D\n" +
 	"\x14ListSandboxesRequest\x12\x14\n" +
@@ -2088,38 +3638,133 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\x14ResumeSandboxRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"F\n" +
 	"\x15ResumeSandboxResponse\x12-\n" +
-	"\asandbox\x18\x01 \x01(\v2\x13.coppice.v1.SandboxR\asandbox\"V\n" +
+	"\asandbox\x18\x01 \x01(\v2\x13.coppice.v1.SandboxR\asandbox\"\x96\x01\n" +
 	"\x12ForkSandboxRequest\x12\x16\n" +
 	"\x06source\x18\x01 \x01(\tR\x06source\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x14\n" +
-	"\x05count\x18\x03 \x01(\x05R\x05count\"H\n" +
+	"\x05count\x18\x03 \x01(\x05R\x05count\x12>\n" +
+	"\rsession_limit\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\fsessionLimit\"H\n" +
 	"\x13ForkSandboxResponse\x121\n" +
 	"\tsandboxes\x18\x01 \x03(\v2\x13.coppice.v1.SandboxR\tsandboxes\"*\n" +
 	"\x14RemoveSandboxRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"\x17\n" +
-	"\x15RemoveSandboxResponse\"\xaa\x01\n" +
+	"\x15RemoveSandboxResponse\"~\n" +
+	"\x16SetSessionLimitRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12/\n" +
+	"\x05limit\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05limit\x12\x1f\n" +
+	"\vonly_extend\x18\x03 \x01(\bR\n" +
+	"onlyExtend\"H\n" +
+	"\x17SetSessionLimitResponse\x12-\n" +
+	"\asandbox\x18\x01 \x01(\v2\x13.coppice.v1.SandboxR\asandbox\"\x94\x02\n" +
 	"\vExecRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12\x10\n" +
 	"\x03env\x18\x03 \x03(\tR\x03env\x12\x10\n" +
 	"\x03dir\x18\x04 \x01(\tR\x03dir\x123\n" +
 	"\atimeout\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\atimeout\x12\x14\n" +
-	"\x05input\x18\x06 \x01(\bR\x05input\"\x84\x01\n" +
+	"\x05input\x18\x06 \x01(\bR\x05input\x12\x12\n" +
+	"\x04user\x18\a \x01(\tR\x04user\x124\n" +
+	"\bterminal\x18\b \x01(\v2\x18.coppice.v1.TerminalSizeR\bterminal\x12\x1e\n" +
+	"\n" +
+	"background\x18\t \x01(\bR\n" +
+	"background\"<\n" +
+	"\fTerminalSize\x12\x12\n" +
+	"\x04rows\x18\x01 \x01(\rR\x04rows\x12\x18\n" +
+	"\acolumns\x18\x02 \x01(\rR\acolumns\"\xf5\x01\n" +
+	"\aCommand\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x10\n" +
+	"\x03pid\x18\x02 \x01(\x05R\x03pid\x12\x18\n" +
+	"\acommand\x18\x03 \x03(\tR\acommand\x12\x10\n" +
+	"\x03env\x18\x04 \x03(\tR\x03env\x12\x10\n" +
+	"\x03dir\x18\x05 \x01(\tR\x03dir\x12\x12\n" +
+	"\x04user\x18\x06 \x01(\tR\x04user\x12\x1a\n" +
+	"\bterminal\x18\a \x01(\bR\bterminal\x124\n" +
+	"\astarted\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\astarted\x12$\n" +
+	"\x04exit\x18\t \x01(\v2\x10.coppice.v1.ExitR\x04exit\"\xcf\x01\n" +
 	"\fExecResponse\x12\x10\n" +
 	"\x02id\x18\x01 \x01(\tH\x00R\x02id\x12\x18\n" +
 	"\x06stdout\x18\x02 \x01(\fH\x00R\x06stdout\x12\x18\n" +
 	"\x06stderr\x18\x03 \x01(\fH\x00R\x06stderr\x12&\n" +
-	"\x04exit\x18\x04 \x01(\v2\x10.coppice.v1.ExitH\x00R\x04exitB\x06\n" +
-	"\x04step\";\n" +
+	"\x04exit\x18\x04 \x01(\v2\x10.coppice.v1.ExitH\x00R\x04exit\x12\x1a\n" +
+	"\askipped\x18\x06 \x01(\x03H\x00R\askipped\x12-\n" +
+	"\acommand\x18\x05 \x01(\v2\x13.coppice.v1.CommandR\acommandB\x06\n" +
+	"\x04step\"S\n" +
 	"\x04Exit\x12\x16\n" +
 	"\x06status\x18\x01 \x01(\x05R\x06status\x12\x1b\n" +
-	"\ttimed_out\x18\x02 \x01(\bR\btimedOut\"\\\n" +
+	"\ttimed_out\x18\x02 \x01(\bR\btimedOut\x12\x16\n" +
+	"\x06signal\x18\x03 \x01(\x05R\x06signal\"P\n" +
+	"\x12JoinCommandRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x0e\n" +
+	"\x02id\x18\x02 \x01(\tR\x02id\x12\x16\n" +
+	"\x06offset\x18\x03 \x01(\x03R\x06offset\"W\n" +
+	"\x13ListCommandsRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05limit\x18\x02 \x01(\x05R\x05limit\x12\x16\n" +
+	"\x06cursor\x18\x03 \x01(\tR\x06cursor\"h\n" +
+	"\x14ListCommandsResponse\x12/\n" +
+	"\bcommands\x18\x01 \x03(\v2\x13.coppice.v1.CommandR\bcommands\x12\x1f\n" +
+	"\vnext_cursor\x18\x02 \x01(\tR\n" +
+	"nextCursor\"R\n" +
+	"\x14SignalCommandRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x0e\n" +
+	"\x02id\x18\x02 \x01(\tR\x02id\x12\x16\n" +
+	"\x06signal\x18\x03 \x01(\x05R\x06signal\"\x17\n" +
+	"\x15SignalCommandResponse\"i\n" +
+	"\x15ResizeTerminalRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x0e\n" +
+	"\x02id\x18\x02 \x01(\tR\x02id\x12,\n" +
+	"\x04size\x18\x03 \x01(\v2\x18.coppice.v1.TerminalSizeR\x04size\"\x18\n" +
+	"\x16ResizeTerminalResponse\"y\n" +
 	"\x10SendInputRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\x12\n" +
 	"\x04data\x18\x03 \x01(\fR\x04data\x12\x10\n" +
-	"\x03end\x18\x04 \x01(\bR\x03end\"\x13\n" +
-	"\x11SendInputResponse\"\x86\x01\n" +
+	"\x03end\x18\x04 \x01(\bR\x03end\x12\x1b\n" +
+	"\tkeep_open\x18\x05 \x01(\bR\bkeepOpen\"\x13\n" +
+	"\x11SendInputResponse\"\xcf\x01\n" +
+	"\bTemplate\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
+	"\x04disk\x18\x02 \x01(\tR\x04disk\x127\n" +
+	"\bsettings\x18\x03 \x01(\v2\x1b.coppice.v1.SandboxSettingsR\bsettings\x12\x14\n" +
+	"\x05allow\x18\x04 \x03(\tR\x05allow\x124\n" +
+	"\acreated\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\acreated\x12\x16\n" +
+	"\x06source\x18\x06 \x01(\tR\x06source\"E\n" +
+	"\x15CreateTemplateRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
+	"\asandbox\x18\x02 \x01(\tR\asandbox\"J\n" +
+	"\x16CreateTemplateResponse\x120\n" +
+	"\btemplate\x18\x01 \x01(\v2\x14.coppice.v1.TemplateR\btemplate\"(\n" +
+	"\x12GetTemplateRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\"G\n" +
+	"\x13GetTemplateResponse\x120\n" +
+	"\btemplate\x18\x01 \x01(\v2\x14.coppice.v1.TemplateR\btemplate\"D\n" +
+	"\x14ListTemplatesRequest\x12\x14\n" +
+	"\x05limit\x18\x01 \x01(\x05R\x05limit\x12\x16\n" +
+	"\x06cursor\x18\x02 \x01(\tR\x06cursor\"l\n" +
+	"\x15ListTemplatesResponse\x122\n" +
+	"\ttemplates\x18\x01 \x03(\v2\x14.coppice.v1.TemplateR\ttemplates\x12\x1f\n" +
+	"\vnext_cursor\x18\x02 \x01(\tR\n" +
+	"nextCursor\"+\n" +
+	"\x15RemoveTemplateRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\"\x18\n" +
+	"\x16RemoveTemplateResponse\"\\\n" +
+	"\x10SandboxResources\x12\x1c\n" +
+	"\tsandboxes\x18\x01 \x01(\x03R\tsandboxes\x12\x12\n" +
+	"\x04cpus\x18\x02 \x01(\x03R\x04cpus\x12\x16\n" +
+	"\x06memory\x18\x03 \x01(\x03R\x06memory\"\x19\n" +
+	"\x17GetSandboxLimitsRequest\"\x82\x01\n" +
+	"\x18GetSandboxLimitsResponse\x124\n" +
+	"\x06limits\x18\x01 \x01(\v2\x1c.coppice.v1.SandboxResourcesR\x06limits\x120\n" +
+	"\x04used\x18\x02 \x01(\v2\x1c.coppice.v1.SandboxResourcesR\x04used\"\x94\x01\n" +
+	"\x17SetSandboxLimitsRequest\x12!\n" +
+	"\tsandboxes\x18\x01 \x01(\x03H\x00R\tsandboxes\x88\x01\x01\x12\x17\n" +
+	"\x04cpus\x18\x02 \x01(\x03H\x01R\x04cpus\x88\x01\x01\x12\x1b\n" +
+	"\x06memory\x18\x03 \x01(\x03H\x02R\x06memory\x88\x01\x01B\f\n" +
+	"\n" +
+	"_sandboxesB\a\n" +
+	"\x05_cpusB\t\n" +
+	"\a_memory\"\x1a\n" +
+	"\x18SetSandboxLimitsResponse\"\x86\x01\n" +
 	"\x06Egress\x12\x14\n" +
 	"\x05allow\x18\x01 \x03(\tR\x05allow\x12,\n" +
 	"\asecrets\x18\x02 \x03(\v2\x12.coppice.v1.SecretR\asecrets\x128\n" +
@@ -2148,7 +3793,7 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\asecrets\x18\x05 \x03(\v2\x12.coppice.v1.SecretR\asecrets\x12%\n" +
 	"\x0eremove_secrets\x18\x06 \x03(\tR\rremoveSecrets\"?\n" +
 	"\x11SetEgressResponse\x12*\n" +
-	"\x06egress\x18\x01 \x01(\v2\x12.coppice.v1.EgressR\x06egress2\x9a\b\n" +
+	"\x06egress\x18\x01 \x01(\v2\x12.coppice.v1.EgressR\x06egress2\xb0\x15\n" +
 	"\x0eSandboxService\x12V\n" +
 	"\rCreateSandbox\x12 .coppice.v1.CreateSandboxRequest\x1a!.coppice.v1.CreateSandboxResponse(\x01\x12T\n" +
 	"\rListSandboxes\x12 .coppice.v1.ListSandboxesRequest\x1a!.coppice.v1.ListSandboxesResponse\x12K\n" +
@@ -2159,9 +3804,28 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\fPauseSandbox\x12\x1f.coppice.v1.PauseSandboxRequest\x1a .coppice.v1.PauseSandboxResponse\x12T\n" +
 	"\rResumeSandbox\x12 .coppice.v1.ResumeSandboxRequest\x1a!.coppice.v1.ResumeSandboxResponse\x12N\n" +
 	"\vForkSandbox\x12\x1e.coppice.v1.ForkSandboxRequest\x1a\x1f.coppice.v1.ForkSandboxResponse\x12T\n" +
-	"\rRemoveSandbox\x12 .coppice.v1.RemoveSandboxRequest\x1a!.coppice.v1.RemoveSandboxResponse\x12;\n" +
-	"\x04Exec\x12\x17.coppice.v1.ExecRequest\x1a\x18.coppice.v1.ExecResponse0\x01\x12J\n" +
-	"\tSendInput\x12\x1c.coppice.v1.SendInputRequest\x1a\x1d.coppice.v1.SendInputResponse(\x01\x12H\n" +
+	"\rRemoveSandbox\x12 .coppice.v1.RemoveSandboxRequest\x1a!.coppice.v1.RemoveSandboxResponse\x12Z\n" +
+	"\x0fSetSessionLimit\x12\".coppice.v1.SetSessionLimitRequest\x1a#.coppice.v1.SetSessionLimitResponse\x12;\n" +
+	"\x04Exec\x12\x17.coppice.v1.ExecRequest\x1a\x18.coppice.v1.ExecResponse0\x01\x12I\n" +
+	"\vJoinCommand\x12\x1e.coppice.v1.JoinCommandRequest\x1a\x18.coppice.v1.ExecResponse0\x01\x12Q\n" +
+	"\fListCommands\x12\x1f.coppice.v1.ListCommandsRequest\x1a .coppice.v1.ListCommandsResponse\x12J\n" +
+	"\tSendInput\x12\x1c.coppice.v1.SendInputRequest\x1a\x1d.coppice.v1.SendInputResponse(\x01\x12T\n" +
+	"\rSignalCommand\x12 .coppice.v1.SignalCommandRequest\x1a!.coppice.v1.SignalCommandResponse\x12W\n" +
+	"\x0eResizeTerminal\x12!.coppice.v1.ResizeTerminalRequest\x1a\".coppice.v1.ResizeTerminalResponse\x12T\n" +
+	"\rStatGuestFile\x12 .coppice.v1.StatGuestFileRequest\x1a!.coppice.v1.StatGuestFileResponse\x12W\n" +
+	"\x0eListGuestFiles\x12!.coppice.v1.ListGuestFilesRequest\x1a\".coppice.v1.ListGuestFilesResponse\x12V\n" +
+	"\rReadGuestFile\x12 .coppice.v1.ReadGuestFileRequest\x1a!.coppice.v1.ReadGuestFileResponse0\x01\x12Y\n" +
+	"\x0eWriteGuestFile\x12!.coppice.v1.WriteGuestFileRequest\x1a\".coppice.v1.WriteGuestFileResponse(\x01\x12c\n" +
+	"\x12MakeGuestDirectory\x12%.coppice.v1.MakeGuestDirectoryRequest\x1a&.coppice.v1.MakeGuestDirectoryResponse\x12T\n" +
+	"\rMoveGuestFile\x12 .coppice.v1.MoveGuestFileRequest\x1a!.coppice.v1.MoveGuestFileResponse\x12Z\n" +
+	"\x0fRemoveGuestFile\x12\".coppice.v1.RemoveGuestFileRequest\x1a#.coppice.v1.RemoveGuestFileResponse\x12\\\n" +
+	"\x0fWatchGuestFiles\x12\".coppice.v1.WatchGuestFilesRequest\x1a#.coppice.v1.WatchGuestFilesResponse0\x01\x12W\n" +
+	"\x0eCreateTemplate\x12!.coppice.v1.CreateTemplateRequest\x1a\".coppice.v1.CreateTemplateResponse\x12N\n" +
+	"\vGetTemplate\x12\x1e.coppice.v1.GetTemplateRequest\x1a\x1f.coppice.v1.GetTemplateResponse\x12T\n" +
+	"\rListTemplates\x12 .coppice.v1.ListTemplatesRequest\x1a!.coppice.v1.ListTemplatesResponse\x12W\n" +
+	"\x0eRemoveTemplate\x12!.coppice.v1.RemoveTemplateRequest\x1a\".coppice.v1.RemoveTemplateResponse\x12]\n" +
+	"\x10GetSandboxLimits\x12#.coppice.v1.GetSandboxLimitsRequest\x1a$.coppice.v1.GetSandboxLimitsResponse\x12]\n" +
+	"\x10SetSandboxLimits\x12#.coppice.v1.SetSandboxLimitsRequest\x1a$.coppice.v1.SetSandboxLimitsResponse\x12H\n" +
 	"\tGetEgress\x12\x1c.coppice.v1.GetEgressRequest\x1a\x1d.coppice.v1.GetEgressResponse\x12H\n" +
 	"\tSetEgress\x12\x1c.coppice.v1.SetEgressRequest\x1a\x1d.coppice.v1.SetEgressResponseB/Z-github.com/coppicefs/coppice/api/v1;coppicev1b\x06proto3"
 
@@ -2177,100 +3841,198 @@ func file_api_v1_sandbox_proto_rawDescGZIP() []byte {
 	return file_api_v1_sandbox_proto_rawDescData
 }
 
-var file_api_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
+var file_api_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 59)
 var file_api_v1_sandbox_proto_goTypes = []any{
-	(*Sandbox)(nil),               // 0: coppice.v1.Sandbox
-	(*SandboxSettings)(nil),       // 1: coppice.v1.SandboxSettings
-	(*SandboxReport)(nil),         // 2: coppice.v1.SandboxReport
-	(*CreateSandboxRequest)(nil),  // 3: coppice.v1.CreateSandboxRequest
-	(*CreateSandboxResponse)(nil), // 4: coppice.v1.CreateSandboxResponse
-	(*ListSandboxesRequest)(nil),  // 5: coppice.v1.ListSandboxesRequest
-	(*ListSandboxesResponse)(nil), // 6: coppice.v1.ListSandboxesResponse
-	(*GetSandboxRequest)(nil),     // 7: coppice.v1.GetSandboxRequest
-	(*GetSandboxResponse)(nil),    // 8: coppice.v1.GetSandboxResponse
-	(*StopSandboxRequest)(nil),    // 9: coppice.v1.StopSandboxRequest
-	(*StopSandboxResponse)(nil),   // 10: coppice.v1.StopSandboxResponse
-	(*StartSandboxRequest)(nil),   // 11: coppice.v1.StartSandboxRequest
-	(*StartSandboxResponse)(nil),  // 12: coppice.v1.StartSandboxResponse
-	(*PauseSandboxRequest)(nil),   // 13: coppice.v1.PauseSandboxRequest
-	(*PauseSandboxResponse)(nil),  // 14: coppice.v1.PauseSandboxResponse
-	(*ResumeSandboxRequest)(nil),  // 15: coppice.v1.ResumeSandboxRequest
-	(*ResumeSandboxResponse)(nil), // 16: coppice.v1.ResumeSandboxResponse
-	(*ForkSandboxRequest)(nil),    // 17: coppice.v1.ForkSandboxRequest
-	(*ForkSandboxResponse)(nil),   // 18: coppice.v1.ForkSandboxResponse
-	(*RemoveSandboxRequest)(nil),  // 19: coppice.v1.RemoveSandboxRequest
-	(*RemoveSandboxResponse)(nil), // 20: coppice.v1.RemoveSandboxResponse
-	(*ExecRequest)(nil),           // 21: coppice.v1.ExecRequest
-	(*ExecResponse)(nil),          // 22: coppice.v1.ExecResponse
-	(*Exit)(nil),                  // 23: coppice.v1.Exit
-	(*SendInputRequest)(nil),      // 24: coppice.v1.SendInputRequest
-	(*SendInputResponse)(nil),     // 25: coppice.v1.SendInputResponse
-	(*Egress)(nil),                // 26: coppice.v1.Egress
-	(*Secret)(nil),                // 27: coppice.v1.Secret
-	(*EgressDecision)(nil),        // 28: coppice.v1.EgressDecision
-	(*GetEgressRequest)(nil),      // 29: coppice.v1.GetEgressRequest
-	(*GetEgressResponse)(nil),     // 30: coppice.v1.GetEgressResponse
-	(*SetEgressRequest)(nil),      // 31: coppice.v1.SetEgressRequest
-	(*SetEgressResponse)(nil),     // 32: coppice.v1.SetEgressResponse
-	(*timestamppb.Timestamp)(nil), // 33: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 34: google.protobuf.Duration
+	(*Sandbox)(nil),                    // 0: coppice.v1.Sandbox
+	(*SandboxSettings)(nil),            // 1: coppice.v1.SandboxSettings
+	(*SandboxReport)(nil),              // 2: coppice.v1.SandboxReport
+	(*CreateSandboxRequest)(nil),       // 3: coppice.v1.CreateSandboxRequest
+	(*CreateSandboxResponse)(nil),      // 4: coppice.v1.CreateSandboxResponse
+	(*ListSandboxesRequest)(nil),       // 5: coppice.v1.ListSandboxesRequest
+	(*ListSandboxesResponse)(nil),      // 6: coppice.v1.ListSandboxesResponse
+	(*GetSandboxRequest)(nil),          // 7: coppice.v1.GetSandboxRequest
+	(*GetSandboxResponse)(nil),         // 8: coppice.v1.GetSandboxResponse
+	(*StopSandboxRequest)(nil),         // 9: coppice.v1.StopSandboxRequest
+	(*StopSandboxResponse)(nil),        // 10: coppice.v1.StopSandboxResponse
+	(*StartSandboxRequest)(nil),        // 11: coppice.v1.StartSandboxRequest
+	(*StartSandboxResponse)(nil),       // 12: coppice.v1.StartSandboxResponse
+	(*PauseSandboxRequest)(nil),        // 13: coppice.v1.PauseSandboxRequest
+	(*PauseSandboxResponse)(nil),       // 14: coppice.v1.PauseSandboxResponse
+	(*ResumeSandboxRequest)(nil),       // 15: coppice.v1.ResumeSandboxRequest
+	(*ResumeSandboxResponse)(nil),      // 16: coppice.v1.ResumeSandboxResponse
+	(*ForkSandboxRequest)(nil),         // 17: coppice.v1.ForkSandboxRequest
+	(*ForkSandboxResponse)(nil),        // 18: coppice.v1.ForkSandboxResponse
+	(*RemoveSandboxRequest)(nil),       // 19: coppice.v1.RemoveSandboxRequest
+	(*RemoveSandboxResponse)(nil),      // 20: coppice.v1.RemoveSandboxResponse
+	(*SetSessionLimitRequest)(nil),     // 21: coppice.v1.SetSessionLimitRequest
+	(*SetSessionLimitResponse)(nil),    // 22: coppice.v1.SetSessionLimitResponse
+	(*ExecRequest)(nil),                // 23: coppice.v1.ExecRequest
+	(*TerminalSize)(nil),               // 24: coppice.v1.TerminalSize
+	(*Command)(nil),                    // 25: coppice.v1.Command
+	(*ExecResponse)(nil),               // 26: coppice.v1.ExecResponse
+	(*Exit)(nil),                       // 27: coppice.v1.Exit
+	(*JoinCommandRequest)(nil),         // 28: coppice.v1.JoinCommandRequest
+	(*ListCommandsRequest)(nil),        // 29: coppice.v1.ListCommandsRequest
+	(*ListCommandsResponse)(nil),       // 30: coppice.v1.ListCommandsResponse
+	(*SignalCommandRequest)(nil),       // 31: coppice.v1.SignalCommandRequest
+	(*SignalCommandResponse)(nil),      // 32: coppice.v1.SignalCommandResponse
+	(*ResizeTerminalRequest)(nil),      // 33: coppice.v1.ResizeTerminalRequest
+	(*ResizeTerminalResponse)(nil),     // 34: coppice.v1.ResizeTerminalResponse
+	(*SendInputRequest)(nil),           // 35: coppice.v1.SendInputRequest
+	(*SendInputResponse)(nil),          // 36: coppice.v1.SendInputResponse
+	(*Template)(nil),                   // 37: coppice.v1.Template
+	(*CreateTemplateRequest)(nil),      // 38: coppice.v1.CreateTemplateRequest
+	(*CreateTemplateResponse)(nil),     // 39: coppice.v1.CreateTemplateResponse
+	(*GetTemplateRequest)(nil),         // 40: coppice.v1.GetTemplateRequest
+	(*GetTemplateResponse)(nil),        // 41: coppice.v1.GetTemplateResponse
+	(*ListTemplatesRequest)(nil),       // 42: coppice.v1.ListTemplatesRequest
+	(*ListTemplatesResponse)(nil),      // 43: coppice.v1.ListTemplatesResponse
+	(*RemoveTemplateRequest)(nil),      // 44: coppice.v1.RemoveTemplateRequest
+	(*RemoveTemplateResponse)(nil),     // 45: coppice.v1.RemoveTemplateResponse
+	(*SandboxResources)(nil),           // 46: coppice.v1.SandboxResources
+	(*GetSandboxLimitsRequest)(nil),    // 47: coppice.v1.GetSandboxLimitsRequest
+	(*GetSandboxLimitsResponse)(nil),   // 48: coppice.v1.GetSandboxLimitsResponse
+	(*SetSandboxLimitsRequest)(nil),    // 49: coppice.v1.SetSandboxLimitsRequest
+	(*SetSandboxLimitsResponse)(nil),   // 50: coppice.v1.SetSandboxLimitsResponse
+	(*Egress)(nil),                     // 51: coppice.v1.Egress
+	(*Secret)(nil),                     // 52: coppice.v1.Secret
+	(*EgressDecision)(nil),             // 53: coppice.v1.EgressDecision
+	(*GetEgressRequest)(nil),           // 54: coppice.v1.GetEgressRequest
+	(*GetEgressResponse)(nil),          // 55: coppice.v1.GetEgressResponse
+	(*SetEgressRequest)(nil),           // 56: coppice.v1.SetEgressRequest
+	(*SetEgressResponse)(nil),          // 57: coppice.v1.SetEgressResponse
+	nil,                                // 58: coppice.v1.SandboxSettings.LabelsEntry
+	(*timestamppb.Timestamp)(nil),      // 59: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),        // 60: google.protobuf.Duration
+	(*StatGuestFileRequest)(nil),       // 61: coppice.v1.StatGuestFileRequest
+	(*ListGuestFilesRequest)(nil),      // 62: coppice.v1.ListGuestFilesRequest
+	(*ReadGuestFileRequest)(nil),       // 63: coppice.v1.ReadGuestFileRequest
+	(*WriteGuestFileRequest)(nil),      // 64: coppice.v1.WriteGuestFileRequest
+	(*MakeGuestDirectoryRequest)(nil),  // 65: coppice.v1.MakeGuestDirectoryRequest
+	(*MoveGuestFileRequest)(nil),       // 66: coppice.v1.MoveGuestFileRequest
+	(*RemoveGuestFileRequest)(nil),     // 67: coppice.v1.RemoveGuestFileRequest
+	(*WatchGuestFilesRequest)(nil),     // 68: coppice.v1.WatchGuestFilesRequest
+	(*StatGuestFileResponse)(nil),      // 69: coppice.v1.StatGuestFileResponse
+	(*ListGuestFilesResponse)(nil),     // 70: coppice.v1.ListGuestFilesResponse
+	(*ReadGuestFileResponse)(nil),      // 71: coppice.v1.ReadGuestFileResponse
+	(*WriteGuestFileResponse)(nil),     // 72: coppice.v1.WriteGuestFileResponse
+	(*MakeGuestDirectoryResponse)(nil), // 73: coppice.v1.MakeGuestDirectoryResponse
+	(*MoveGuestFileResponse)(nil),      // 74: coppice.v1.MoveGuestFileResponse
+	(*RemoveGuestFileResponse)(nil),    // 75: coppice.v1.RemoveGuestFileResponse
+	(*WatchGuestFilesResponse)(nil),    // 76: coppice.v1.WatchGuestFilesResponse
 }
 var file_api_v1_sandbox_proto_depIdxs = []int32{
 	1,  // 0: coppice.v1.Sandbox.settings:type_name -> coppice.v1.SandboxSettings
-	33, // 1: coppice.v1.Sandbox.created:type_name -> google.protobuf.Timestamp
+	59, // 1: coppice.v1.Sandbox.created:type_name -> google.protobuf.Timestamp
 	2,  // 2: coppice.v1.Sandbox.report:type_name -> coppice.v1.SandboxReport
-	34, // 3: coppice.v1.SandboxSettings.idle:type_name -> google.protobuf.Duration
-	34, // 4: coppice.v1.SandboxSettings.session_limit:type_name -> google.protobuf.Duration
-	33, // 5: coppice.v1.SandboxReport.as_of:type_name -> google.protobuf.Timestamp
-	33, // 6: coppice.v1.SandboxReport.started_at:type_name -> google.protobuf.Timestamp
-	1,  // 7: coppice.v1.CreateSandboxRequest.settings:type_name -> coppice.v1.SandboxSettings
-	0,  // 8: coppice.v1.CreateSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
-	0,  // 9: coppice.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.v1.Sandbox
-	0,  // 10: coppice.v1.GetSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
-	0,  // 11: coppice.v1.StopSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
-	0,  // 12: coppice.v1.StartSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
-	0,  // 13: coppice.v1.PauseSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
-	0,  // 14: coppice.v1.ResumeSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
-	0,  // 15: coppice.v1.ForkSandboxResponse.sandboxes:type_name -> coppice.v1.Sandbox
-	34, // 16: coppice.v1.ExecRequest.timeout:type_name -> google.protobuf.Duration
-	23, // 17: coppice.v1.ExecResponse.exit:type_name -> coppice.v1.Exit
-	27, // 18: coppice.v1.Egress.secrets:type_name -> coppice.v1.Secret
-	28, // 19: coppice.v1.Egress.decisions:type_name -> coppice.v1.EgressDecision
-	33, // 20: coppice.v1.EgressDecision.time:type_name -> google.protobuf.Timestamp
-	26, // 21: coppice.v1.GetEgressResponse.egress:type_name -> coppice.v1.Egress
-	27, // 22: coppice.v1.SetEgressRequest.secrets:type_name -> coppice.v1.Secret
-	26, // 23: coppice.v1.SetEgressResponse.egress:type_name -> coppice.v1.Egress
-	3,  // 24: coppice.v1.SandboxService.CreateSandbox:input_type -> coppice.v1.CreateSandboxRequest
-	5,  // 25: coppice.v1.SandboxService.ListSandboxes:input_type -> coppice.v1.ListSandboxesRequest
-	7,  // 26: coppice.v1.SandboxService.GetSandbox:input_type -> coppice.v1.GetSandboxRequest
-	9,  // 27: coppice.v1.SandboxService.StopSandbox:input_type -> coppice.v1.StopSandboxRequest
-	11, // 28: coppice.v1.SandboxService.StartSandbox:input_type -> coppice.v1.StartSandboxRequest
-	13, // 29: coppice.v1.SandboxService.PauseSandbox:input_type -> coppice.v1.PauseSandboxRequest
-	15, // 30: coppice.v1.SandboxService.ResumeSandbox:input_type -> coppice.v1.ResumeSandboxRequest
-	17, // 31: coppice.v1.SandboxService.ForkSandbox:input_type -> coppice.v1.ForkSandboxRequest
-	19, // 32: coppice.v1.SandboxService.RemoveSandbox:input_type -> coppice.v1.RemoveSandboxRequest
-	21, // 33: coppice.v1.SandboxService.Exec:input_type -> coppice.v1.ExecRequest
-	24, // 34: coppice.v1.SandboxService.SendInput:input_type -> coppice.v1.SendInputRequest
-	29, // 35: coppice.v1.SandboxService.GetEgress:input_type -> coppice.v1.GetEgressRequest
-	31, // 36: coppice.v1.SandboxService.SetEgress:input_type -> coppice.v1.SetEgressRequest
-	4,  // 37: coppice.v1.SandboxService.CreateSandbox:output_type -> coppice.v1.CreateSandboxResponse
-	6,  // 38: coppice.v1.SandboxService.ListSandboxes:output_type -> coppice.v1.ListSandboxesResponse
-	8,  // 39: coppice.v1.SandboxService.GetSandbox:output_type -> coppice.v1.GetSandboxResponse
-	10, // 40: coppice.v1.SandboxService.StopSandbox:output_type -> coppice.v1.StopSandboxResponse
-	12, // 41: coppice.v1.SandboxService.StartSandbox:output_type -> coppice.v1.StartSandboxResponse
-	14, // 42: coppice.v1.SandboxService.PauseSandbox:output_type -> coppice.v1.PauseSandboxResponse
-	16, // 43: coppice.v1.SandboxService.ResumeSandbox:output_type -> coppice.v1.ResumeSandboxResponse
-	18, // 44: coppice.v1.SandboxService.ForkSandbox:output_type -> coppice.v1.ForkSandboxResponse
-	20, // 45: coppice.v1.SandboxService.RemoveSandbox:output_type -> coppice.v1.RemoveSandboxResponse
-	22, // 46: coppice.v1.SandboxService.Exec:output_type -> coppice.v1.ExecResponse
-	25, // 47: coppice.v1.SandboxService.SendInput:output_type -> coppice.v1.SendInputResponse
-	30, // 48: coppice.v1.SandboxService.GetEgress:output_type -> coppice.v1.GetEgressResponse
-	32, // 49: coppice.v1.SandboxService.SetEgress:output_type -> coppice.v1.SetEgressResponse
-	37, // [37:50] is the sub-list for method output_type
-	24, // [24:37] is the sub-list for method input_type
-	24, // [24:24] is the sub-list for extension type_name
-	24, // [24:24] is the sub-list for extension extendee
-	0,  // [0:24] is the sub-list for field type_name
+	59, // 3: coppice.v1.Sandbox.deadline:type_name -> google.protobuf.Timestamp
+	60, // 4: coppice.v1.SandboxSettings.idle:type_name -> google.protobuf.Duration
+	60, // 5: coppice.v1.SandboxSettings.session_limit:type_name -> google.protobuf.Duration
+	58, // 6: coppice.v1.SandboxSettings.labels:type_name -> coppice.v1.SandboxSettings.LabelsEntry
+	59, // 7: coppice.v1.SandboxReport.as_of:type_name -> google.protobuf.Timestamp
+	59, // 8: coppice.v1.SandboxReport.started_at:type_name -> google.protobuf.Timestamp
+	1,  // 9: coppice.v1.CreateSandboxRequest.settings:type_name -> coppice.v1.SandboxSettings
+	0,  // 10: coppice.v1.CreateSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
+	0,  // 11: coppice.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.v1.Sandbox
+	0,  // 12: coppice.v1.GetSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
+	0,  // 13: coppice.v1.StopSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
+	0,  // 14: coppice.v1.StartSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
+	0,  // 15: coppice.v1.PauseSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
+	0,  // 16: coppice.v1.ResumeSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
+	60, // 17: coppice.v1.ForkSandboxRequest.session_limit:type_name -> google.protobuf.Duration
+	0,  // 18: coppice.v1.ForkSandboxResponse.sandboxes:type_name -> coppice.v1.Sandbox
+	60, // 19: coppice.v1.SetSessionLimitRequest.limit:type_name -> google.protobuf.Duration
+	0,  // 20: coppice.v1.SetSessionLimitResponse.sandbox:type_name -> coppice.v1.Sandbox
+	60, // 21: coppice.v1.ExecRequest.timeout:type_name -> google.protobuf.Duration
+	24, // 22: coppice.v1.ExecRequest.terminal:type_name -> coppice.v1.TerminalSize
+	59, // 23: coppice.v1.Command.started:type_name -> google.protobuf.Timestamp
+	27, // 24: coppice.v1.Command.exit:type_name -> coppice.v1.Exit
+	27, // 25: coppice.v1.ExecResponse.exit:type_name -> coppice.v1.Exit
+	25, // 26: coppice.v1.ExecResponse.command:type_name -> coppice.v1.Command
+	25, // 27: coppice.v1.ListCommandsResponse.commands:type_name -> coppice.v1.Command
+	24, // 28: coppice.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
+	1,  // 29: coppice.v1.Template.settings:type_name -> coppice.v1.SandboxSettings
+	59, // 30: coppice.v1.Template.created:type_name -> google.protobuf.Timestamp
+	37, // 31: coppice.v1.CreateTemplateResponse.template:type_name -> coppice.v1.Template
+	37, // 32: coppice.v1.GetTemplateResponse.template:type_name -> coppice.v1.Template
+	37, // 33: coppice.v1.ListTemplatesResponse.templates:type_name -> coppice.v1.Template
+	46, // 34: coppice.v1.GetSandboxLimitsResponse.limits:type_name -> coppice.v1.SandboxResources
+	46, // 35: coppice.v1.GetSandboxLimitsResponse.used:type_name -> coppice.v1.SandboxResources
+	52, // 36: coppice.v1.Egress.secrets:type_name -> coppice.v1.Secret
+	53, // 37: coppice.v1.Egress.decisions:type_name -> coppice.v1.EgressDecision
+	59, // 38: coppice.v1.EgressDecision.time:type_name -> google.protobuf.Timestamp
+	51, // 39: coppice.v1.GetEgressResponse.egress:type_name -> coppice.v1.Egress
+	52, // 40: coppice.v1.SetEgressRequest.secrets:type_name -> coppice.v1.Secret
+	51, // 41: coppice.v1.SetEgressResponse.egress:type_name -> coppice.v1.Egress
+	3,  // 42: coppice.v1.SandboxService.CreateSandbox:input_type -> coppice.v1.CreateSandboxRequest
+	5,  // 43: coppice.v1.SandboxService.ListSandboxes:input_type -> coppice.v1.ListSandboxesRequest
+	7,  // 44: coppice.v1.SandboxService.GetSandbox:input_type -> coppice.v1.GetSandboxRequest
+	9,  // 45: coppice.v1.SandboxService.StopSandbox:input_type -> coppice.v1.StopSandboxRequest
+	11, // 46: coppice.v1.SandboxService.StartSandbox:input_type -> coppice.v1.StartSandboxRequest
+	13, // 47: coppice.v1.SandboxService.PauseSandbox:input_type -> coppice.v1.PauseSandboxRequest
+	15, // 48: coppice.v1.SandboxService.ResumeSandbox:input_type -> coppice.v1.ResumeSandboxRequest
+	17, // 49: coppice.v1.SandboxService.ForkSandbox:input_type -> coppice.v1.ForkSandboxRequest
+	19, // 50: coppice.v1.SandboxService.RemoveSandbox:input_type -> coppice.v1.RemoveSandboxRequest
+	21, // 51: coppice.v1.SandboxService.SetSessionLimit:input_type -> coppice.v1.SetSessionLimitRequest
+	23, // 52: coppice.v1.SandboxService.Exec:input_type -> coppice.v1.ExecRequest
+	28, // 53: coppice.v1.SandboxService.JoinCommand:input_type -> coppice.v1.JoinCommandRequest
+	29, // 54: coppice.v1.SandboxService.ListCommands:input_type -> coppice.v1.ListCommandsRequest
+	35, // 55: coppice.v1.SandboxService.SendInput:input_type -> coppice.v1.SendInputRequest
+	31, // 56: coppice.v1.SandboxService.SignalCommand:input_type -> coppice.v1.SignalCommandRequest
+	33, // 57: coppice.v1.SandboxService.ResizeTerminal:input_type -> coppice.v1.ResizeTerminalRequest
+	61, // 58: coppice.v1.SandboxService.StatGuestFile:input_type -> coppice.v1.StatGuestFileRequest
+	62, // 59: coppice.v1.SandboxService.ListGuestFiles:input_type -> coppice.v1.ListGuestFilesRequest
+	63, // 60: coppice.v1.SandboxService.ReadGuestFile:input_type -> coppice.v1.ReadGuestFileRequest
+	64, // 61: coppice.v1.SandboxService.WriteGuestFile:input_type -> coppice.v1.WriteGuestFileRequest
+	65, // 62: coppice.v1.SandboxService.MakeGuestDirectory:input_type -> coppice.v1.MakeGuestDirectoryRequest
+	66, // 63: coppice.v1.SandboxService.MoveGuestFile:input_type -> coppice.v1.MoveGuestFileRequest
+	67, // 64: coppice.v1.SandboxService.RemoveGuestFile:input_type -> coppice.v1.RemoveGuestFileRequest
+	68, // 65: coppice.v1.SandboxService.WatchGuestFiles:input_type -> coppice.v1.WatchGuestFilesRequest
+	38, // 66: coppice.v1.SandboxService.CreateTemplate:input_type -> coppice.v1.CreateTemplateRequest
+	40, // 67: coppice.v1.SandboxService.GetTemplate:input_type -> coppice.v1.GetTemplateRequest
+	42, // 68: coppice.v1.SandboxService.ListTemplates:input_type -> coppice.v1.ListTemplatesRequest
+	44, // 69: coppice.v1.SandboxService.RemoveTemplate:input_type -> coppice.v1.RemoveTemplateRequest
+	47, // 70: coppice.v1.SandboxService.GetSandboxLimits:input_type -> coppice.v1.GetSandboxLimitsRequest
+	49, // 71: coppice.v1.SandboxService.SetSandboxLimits:input_type -> coppice.v1.SetSandboxLimitsRequest
+	54, // 72: coppice.v1.SandboxService.GetEgress:input_type -> coppice.v1.GetEgressRequest
+	56, // 73: coppice.v1.SandboxService.SetEgress:input_type -> coppice.v1.SetEgressRequest
+	4,  // 74: coppice.v1.SandboxService.CreateSandbox:output_type -> coppice.v1.CreateSandboxResponse
+	6,  // 75: coppice.v1.SandboxService.ListSandboxes:output_type -> coppice.v1.ListSandboxesResponse
+	8,  // 76: coppice.v1.SandboxService.GetSandbox:output_type -> coppice.v1.GetSandboxResponse
+	10, // 77: coppice.v1.SandboxService.StopSandbox:output_type -> coppice.v1.StopSandboxResponse
+	12, // 78: coppice.v1.SandboxService.StartSandbox:output_type -> coppice.v1.StartSandboxResponse
+	14, // 79: coppice.v1.SandboxService.PauseSandbox:output_type -> coppice.v1.PauseSandboxResponse
+	16, // 80: coppice.v1.SandboxService.ResumeSandbox:output_type -> coppice.v1.ResumeSandboxResponse
+	18, // 81: coppice.v1.SandboxService.ForkSandbox:output_type -> coppice.v1.ForkSandboxResponse
+	20, // 82: coppice.v1.SandboxService.RemoveSandbox:output_type -> coppice.v1.RemoveSandboxResponse
+	22, // 83: coppice.v1.SandboxService.SetSessionLimit:output_type -> coppice.v1.SetSessionLimitResponse
+	26, // 84: coppice.v1.SandboxService.Exec:output_type -> coppice.v1.ExecResponse
+	26, // 85: coppice.v1.SandboxService.JoinCommand:output_type -> coppice.v1.ExecResponse
+	30, // 86: coppice.v1.SandboxService.ListCommands:output_type -> coppice.v1.ListCommandsResponse
+	36, // 87: coppice.v1.SandboxService.SendInput:output_type -> coppice.v1.SendInputResponse
+	32, // 88: coppice.v1.SandboxService.SignalCommand:output_type -> coppice.v1.SignalCommandResponse
+	34, // 89: coppice.v1.SandboxService.ResizeTerminal:output_type -> coppice.v1.ResizeTerminalResponse
+	69, // 90: coppice.v1.SandboxService.StatGuestFile:output_type -> coppice.v1.StatGuestFileResponse
+	70, // 91: coppice.v1.SandboxService.ListGuestFiles:output_type -> coppice.v1.ListGuestFilesResponse
+	71, // 92: coppice.v1.SandboxService.ReadGuestFile:output_type -> coppice.v1.ReadGuestFileResponse
+	72, // 93: coppice.v1.SandboxService.WriteGuestFile:output_type -> coppice.v1.WriteGuestFileResponse
+	73, // 94: coppice.v1.SandboxService.MakeGuestDirectory:output_type -> coppice.v1.MakeGuestDirectoryResponse
+	74, // 95: coppice.v1.SandboxService.MoveGuestFile:output_type -> coppice.v1.MoveGuestFileResponse
+	75, // 96: coppice.v1.SandboxService.RemoveGuestFile:output_type -> coppice.v1.RemoveGuestFileResponse
+	76, // 97: coppice.v1.SandboxService.WatchGuestFiles:output_type -> coppice.v1.WatchGuestFilesResponse
+	39, // 98: coppice.v1.SandboxService.CreateTemplate:output_type -> coppice.v1.CreateTemplateResponse
+	41, // 99: coppice.v1.SandboxService.GetTemplate:output_type -> coppice.v1.GetTemplateResponse
+	43, // 100: coppice.v1.SandboxService.ListTemplates:output_type -> coppice.v1.ListTemplatesResponse
+	45, // 101: coppice.v1.SandboxService.RemoveTemplate:output_type -> coppice.v1.RemoveTemplateResponse
+	48, // 102: coppice.v1.SandboxService.GetSandboxLimits:output_type -> coppice.v1.GetSandboxLimitsResponse
+	50, // 103: coppice.v1.SandboxService.SetSandboxLimits:output_type -> coppice.v1.SetSandboxLimitsResponse
+	55, // 104: coppice.v1.SandboxService.GetEgress:output_type -> coppice.v1.GetEgressResponse
+	57, // 105: coppice.v1.SandboxService.SetEgress:output_type -> coppice.v1.SetEgressResponse
+	74, // [74:106] is the sub-list for method output_type
+	42, // [42:74] is the sub-list for method input_type
+	42, // [42:42] is the sub-list for extension type_name
+	42, // [42:42] is the sub-list for extension extendee
+	0,  // [0:42] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_sandbox_proto_init() }
@@ -2278,19 +4040,22 @@ func file_api_v1_sandbox_proto_init() {
 	if File_api_v1_sandbox_proto != nil {
 		return
 	}
-	file_api_v1_sandbox_proto_msgTypes[22].OneofWrappers = []any{
+	file_api_v1_sandbox_files_proto_init()
+	file_api_v1_sandbox_proto_msgTypes[26].OneofWrappers = []any{
 		(*ExecResponse_Id)(nil),
 		(*ExecResponse_Stdout)(nil),
 		(*ExecResponse_Stderr)(nil),
 		(*ExecResponse_Exit)(nil),
+		(*ExecResponse_Skipped)(nil),
 	}
+	file_api_v1_sandbox_proto_msgTypes[49].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_sandbox_proto_rawDesc), len(file_api_v1_sandbox_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   33,
+			NumMessages:   59,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

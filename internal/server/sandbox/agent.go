@@ -1,10 +1,14 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"syscall"
 	"time"
+
+	"connectrpc.com/connect"
 
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/guest"
 )
@@ -50,10 +54,11 @@ func (s *session) callAgent(request guest.Request) error {
 	if err != nil {
 		return err
 	}
-	return exchange(ctx, conn, request)
+	_, err = exchange(ctx, conn, request)
+	return err
 }
 
-func exchange(ctx context.Context, conn *guest.Conn, request guest.Request) error {
+func exchange(ctx context.Context, conn *guest.Conn, request guest.Request) (guest.Result, error) {
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	if request.Wake != nil {
@@ -61,7 +66,17 @@ func exchange(ctx context.Context, conn *guest.Conn, request guest.Request) erro
 	}
 	_ = conn.SendJSON(guest.KindRequest, request) // If this fails, so does the wait for the result.
 	outcome, err := conn.Await(func(guest.Kind, []byte) error { return nil })
-	return agentError(ctx, outcome, err)
+	return outcome, agentError(ctx, outcome, err)
+}
+
+// errnoCodes are the codes of the agent's errors.
+var errnoCodes = map[syscall.Errno]connect.Code{
+	syscall.ENOENT: connect.CodeNotFound, syscall.ESRCH: connect.CodeNotFound,
+	syscall.EEXIST: connect.CodeAlreadyExists, syscall.ENOTEMPTY: connect.CodeAlreadyExists,
+	syscall.EINVAL: connect.CodeInvalidArgument, syscall.ENAMETOOLONG: connect.CodeInvalidArgument,
+	syscall.ENOTDIR: connect.CodeInvalidArgument, syscall.EISDIR: connect.CodeInvalidArgument,
+	syscall.ENOSPC: connect.CodeResourceExhausted, syscall.EDQUOT: connect.CodeResourceExhausted,
+	syscall.EAGAIN: connect.CodeResourceExhausted,
 }
 
 func agentError(ctx context.Context, outcome guest.Result, err error) error {
@@ -72,7 +87,8 @@ func agentError(ctx context.Context, outcome guest.Result, err error) error {
 		return fmt.Errorf("lost the connection to the guest's agent: %w", err)
 	}
 	if outcome.Error != "" {
-		return fmt.Errorf("in the guest: %.500s", outcome.Error)
+		code := cmp.Or(errnoCodes[outcome.Errno], connect.CodeFailedPrecondition)
+		return failure(code, "in the guest: %.500s", outcome.Error)
 	}
 	return nil
 }

@@ -34,6 +34,7 @@ func (h *Host) newBox(k key, rec *record.Record) (*box, error) {
 func (b *box) state() string                        { return b.rec.GetSandbox().GetState() }
 func (b *box) settings() *coppicev1.SandboxSettings { return b.rec.GetSandbox().GetSettings() }
 func (b *box) machineDisk() string                  { return b.rec.GetSandbox().GetMachineDisk() }
+func (b *box) isTemplate() bool                     { return b.rec.GetTemplateName() != "" }
 
 func (b *box) logFailure(err error) {
 	if err != nil {
@@ -91,14 +92,23 @@ func (h *Host) hostIsDead(rec *record.Record, root *coppicev1.GetDiskResponse) b
 	return !slices.ContainsFunc(root.GetDisk().GetSessions(), (*coppicev1.Session).GetExclusive)
 }
 
-// findReadable returns a sandbox that the caller may read. It does not wait for a change that is in progress.
-func (h *Host) findReadable(ctx context.Context, name string) (*box, error) {
+// findRecord returns a sandbox or a template over which the caller has a right.
+func (h *Host) findRecord(ctx context.Context, name string, want right) (*box, error) {
 	c := callerOf(ctx)
-	root, err := c.authorize(ctx, name, mayRead)
+	root, err := c.authorize(ctx, name, want)
 	if err != nil {
 		return nil, err
 	}
 	return h.find(ctx, c.key(name), root)
+}
+
+// findReadable returns a sandbox that the caller may read. It does not wait for a change that is in progress.
+func (h *Host) findReadable(ctx context.Context, name string) (*box, error) {
+	b, err := h.findRecord(ctx, name, mayRead)
+	if err == nil && b.isTemplate() {
+		return nil, errNoSandbox(name)
+	}
+	return b, err
 }
 
 // lockSandbox locks and returns a sandbox over which the caller has a right. The session is nil unless the sandbox is
@@ -120,6 +130,8 @@ func (h *Host) lockSandbox(
 	}
 	switch {
 	case err != nil:
+	case b.isTemplate():
+		err = errNoSandbox(name)
 	case s != nil:
 		b = s.box
 	case b.state() != stateRunning:
@@ -137,7 +149,7 @@ func (h *Host) lockSandbox(
 // discard removes everything of a sandbox whose root disk has gone. The record goes last, since it names the rest.
 func (b *box) discard(ctx context.Context) error {
 	if s := b.h.session(b.key); s != nil {
-		s.release(refused("%s was removed", b.name))
+		s.release(failure(connect.CodeAborted, "%s was removed", b.name))
 	}
 	_, err := b.store.Remove(ctx, &coppicev1.RemoveRequest{
 		Ref: b.machineDisk(), Force: true, Purge: true, NoWait: true,
@@ -177,7 +189,7 @@ func (h *Host) sweep(ctx context.Context, k key) error {
 
 // sweepTenants removes what is left of the sandboxes of tenants that have been removed.
 func (h *Host) sweepTenants(ctx context.Context) error {
-	tenants, err := h.records.names(ctx, "")
+	tenants, err := h.records.tenants(ctx)
 	if len(tenants) == 0 {
 		return err
 	}
@@ -191,7 +203,7 @@ func (h *Host) sweepTenants(ctx context.Context) error {
 			for _, name := range names {
 				err = errors.Join(err, h.sweep(ctx, key{tenant, name}))
 			}
-			err = errors.Join(err, listErr)
+			err = errors.Join(err, listErr, h.records.removeFile(ctx, limitsPath(tenant)))
 		}
 	}
 	return err

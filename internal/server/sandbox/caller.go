@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+	"google.golang.org/protobuf/proto"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
@@ -26,8 +27,10 @@ func (h *Host) Handler() http.Handler { return h.handler(true) }
 func (h *Host) RemoteHandler() http.Handler { return h.handler(false) }
 
 func (h *Host) handler(trusted bool) http.Handler {
-	_, services := coppicev1.NewSandboxServiceHandler(service{h}, connect.WithReadMaxBytes(maxMessage),
-		connect.WithInterceptors(errorCodes), connect.WithCompression("gzip", nil, nil), rpc.KnownFields())
+	services := http.NewServeMux()
+	services.Handle(coppicev1.NewSandboxServiceHandler(service{h}, connect.WithReadMaxBytes(maxMessage),
+		connect.WithInterceptors(errorCodes), connect.WithCompression("gzip", nil, nil), rpc.KnownFields()))
+	services.HandleFunc("GET "+coppicev1.PortPath+"/{name}/{port}", h.servePort)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		stopReading := func() { _ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(time.Second)) }
 		c, err := h.authenticate(r, trusted)
@@ -115,6 +118,15 @@ func (c caller) authorize(ctx context.Context, name string, want right) (*coppic
 		return nil, errNoSandbox(name)
 	}
 	return root, err
+}
+
+// visibleSettings leaves the variables out for a read-only token, since they may hold credentials.
+func (c caller) visibleSettings(s *coppicev1.SandboxSettings) *coppicev1.SandboxSettings {
+	s = proto.CloneOf(s)
+	if c.status.GetReadOnly() && s != nil {
+		s.Env = nil
+	}
+	return s
 }
 
 func errNoSandbox(name string) error {

@@ -21,6 +21,8 @@ func invalid(format string, args ...any) error {
 	return failure(connect.CodeInvalidArgument, format, args...)
 }
 
+var errIncompleteStream = invalid("a stream must say what it is for in its first message, and set end in its last")
+
 // refused returns the error for a request that the present state of a sandbox, or of its host, does not allow.
 func refused(format string, args ...any) error {
 	return failure(connect.CodeFailedPrecondition, format, args...)

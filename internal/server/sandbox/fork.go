@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 
 	"golang.org/x/sync/errgroup"
@@ -18,11 +19,8 @@ const maxForks = 1000
 func (h service) ForkSandbox(
 	ctx context.Context, r *coppicev1.ForkSandboxRequest,
 ) (*coppicev1.ForkSandboxResponse, error) {
-	if err := engine.CheckName(r.GetName()); err != nil {
+	if err := checkFork(r); err != nil {
 		return nil, err
-	}
-	if r.GetCount() < 0 || r.GetCount() > maxForks {
-		return nil, invalid("the number of forks must be from 1 to %d", maxForks)
 	}
 	parent, s, unlock, err := h.lockSandbox(ctx, r.GetSource(), mayWrite)
 	if err != nil {
@@ -34,33 +32,59 @@ func (h service) ForkSandbox(
 		return nil, err
 	}
 	_ = h.reserve(-needed)
-	secrets, err := parent.loadSecrets()
-	if err != nil {
+	plan := forkPlan{name: r.GetName(), count: r.GetCount(), model: proto.CloneOf(parent.rec)}
+	plan.model.Sandbox.Settings.SessionLimit = cmp.Or(r.GetSessionLimit(), parent.settings().GetSessionLimit())
+	if plan.secrets, err = parent.loadSecrets(); err != nil {
 		return nil, err
 	}
-	snapshot, err := parent.snapshotToFork(ctx, s)
-	if err != nil {
+	if plan.snapshot, err = parent.snapshotToFork(ctx, s); err != nil {
 		return nil, err
 	}
-	branched, err := callerOf(ctx).CreateBranch(ctx, &coppicev1.CreateBranchRequest{
-		Source: parent.name + "@" + snapshot.GetCheckpoint(), Name: r.GetName(), Count: r.GetCount(),
+	plan.report = forkedReport(parent.name, plan.snapshot)
+	made, err := parent.fork(ctx, plan, func(children []*box) error {
+		unlock()
+		return forEach(ctx, children, (*box).launch)
 	})
+	return &coppicev1.ForkSandboxResponse{Sandboxes: made}, err
+}
+
+func checkFork(r *coppicev1.ForkSandboxRequest) error {
+	if r.GetCount() < 0 || r.GetCount() > maxForks {
+		return invalid("the number of forks must be from 1 to %d", maxForks)
+	}
+	if err := checkTimeLimit(r.GetSessionLimit()); err != nil || r.GetName() == "" {
+		return err
+	}
+	return engine.CheckName(r.GetName())
+}
+
+// forkPlan says what children to make from a snapshot.
+type forkPlan struct {
+	name     string // as in ForkSandboxRequest
+	count    int32
+	snapshot *record.Snapshot
+	model    *record.Record // what each child's record is a copy of
+	report   *report
+	secrets  []egress.Secret
+}
+
+// fork makes paused children, and calls finish while it holds their locks. If anything fails, it removes them all.
+func (b *box) fork(ctx context.Context, plan forkPlan, finish func([]*box) error) ([]*coppicev1.Sandbox, error) {
+	at := "@" + plan.snapshot.GetCheckpoint()
+	roots, err := b.h.branchRoots(ctx,
+		&coppicev1.CreateBranchRequest{Source: b.name + at, Name: plan.name, Count: plan.count})
 	if err != nil {
 		return nil, err
 	}
-	machine := parent.machineDisk() + "@" + snapshot.GetCheckpoint()
-	made, err := h.registerSandboxes(ctx, branched.GetDisks(), parent.rec, forkedReport(parent.name, snapshot),
-		func(children []*box) error {
-			err := forEach(ctx, children, func(b *box, ctx context.Context) error {
-				return b.inherit(ctx, machine, snapshot, secrets)
-			})
-			unlock()
-			if err != nil {
-				return err
-			}
-			return forEach(ctx, children, (*box).launch)
+	return b.h.registerSandboxes(ctx, roots, plan.model, plan.report, func(children []*box) error {
+		err := forEach(ctx, children, func(child *box, ctx context.Context) error {
+			return child.inherit(ctx, b.machineDisk()+at, plan.snapshot, plan.secrets)
 		})
-	return &coppicev1.ForkSandboxResponse{Sandboxes: made}, err
+		if err != nil {
+			return err
+		}
+		return finish(children)
+	})
 }
 
 func (b *box) snapshotToFork(ctx context.Context, s *session) (snapshot *record.Snapshot, err error) {

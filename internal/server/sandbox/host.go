@@ -30,6 +30,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/egress"
@@ -53,7 +54,9 @@ type Options struct {
 	VMMAsRoot bool
 	// Memory limits the total memory of running sandboxes, in bytes. The default is three quarters of the machine's.
 	Memory int64
-	Log    *slog.Logger
+	// Runtime, and the files Kernel and Initrd, are the defaults for a new sandbox. Each may be empty.
+	Runtime, Kernel, Initrd string
+	Log                     *slog.Logger
 }
 
 // maxParallel is how many sandboxes one request starts or pauses together.
@@ -68,6 +71,7 @@ type Host struct {
 	runID       string // random, to tell this run of the host from earlier ones
 	runtimes    map[string]vmm.Runtime
 	records     *records
+	admissions  admissions
 	closing     context.Context
 	close       context.CancelCauseFunc
 	lockHolders sync.WaitGroup // counts the sandbox locks that are held
@@ -107,6 +111,7 @@ func Open(opts Options) (*Host, error) {
 			},
 		},
 	}
+	h.admissions.sessions = map[*session]*coppicev1.SandboxSettings{}
 	h.closing, h.close = context.WithCancelCause(context.Background())
 	own, ownErr := h.operator(recordsTenant)
 	top, topErr := h.operator(engine.DefaultTenant)

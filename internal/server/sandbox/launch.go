@@ -48,9 +48,15 @@ func (b *box) launch(ctx context.Context) (err error) {
 		return err
 	}
 	s := newSession(b)
-	err = s.prepare(ctx)
+	err = s.admit(ctx)
+	if err == nil {
+		err = s.prepare(ctx)
+	}
 	if err == nil {
 		err = s.begin(ctx)
+	}
+	if err == nil {
+		err = s.startClock()
 	}
 	if err != nil {
 		s.release(err)
@@ -197,10 +203,11 @@ func (s *session) begin(ctx context.Context) error {
 		return err
 	}
 	conn, err := s.dial(ctx)
+	var woken guest.Result
 	if err == nil {
-		err = exchange(ctx, conn, s.wakeRequest(identity))
+		woken, err = exchange(ctx, conn, s.wakeRequest(identity))
 	}
-	s.began = time.Now()
+	s.began, s.agentVersion = time.Now(), woken.Version
 	return s.vm.Process().Explain(err)
 }
 

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 
 	"connectrpc.com/connect"
@@ -63,18 +64,32 @@ func (r *records) removeFile(ctx context.Context, path string) error {
 	return ignoreCode(connect.CodeNotFound, err)
 }
 
-// names lists a tenant's sandboxes. If tenant is empty, it lists the tenants that have records.
+// names lists a tenant's sandboxes and templates.
 func (r *records) names(ctx context.Context, tenant string) (names []string, err error) {
-	stream, err := r.ListFiles(ctx, &coppicev1.ListFilesRequest{Ref: recordsDisk, Path: []byte(tenant)})
+	files, err := r.list(ctx, tenant)
+	for _, file := range files {
+		if name, isRecord := strings.CutSuffix(file, recordSuffix); isRecord {
+			names = append(names, name)
+		}
+	}
+	return names, err
+}
+
+// tenants lists the tenants that have had records. The other names at the top have dots, which no tenant's has.
+func (r *records) tenants(ctx context.Context) ([]string, error) {
+	files, err := r.list(ctx, "")
+	return slices.DeleteFunc(files, func(name string) bool { return strings.Contains(name, ".") }), err
+}
+
+func (r *records) list(ctx context.Context, dir string) (names []string, err error) {
+	stream, err := r.ListFiles(ctx, &coppicev1.ListFilesRequest{Ref: recordsDisk, Path: []byte(dir)})
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = stream.Close() }()
 	for stream.Receive() {
 		for _, f := range stream.Msg().GetFiles() {
-			if name := string(f.GetName()); name != authorityFile {
-				names = append(names, strings.TrimSuffix(name, recordSuffix))
-			}
+			names = append(names, string(f.GetName()))
 		}
 	}
 	return names, ignoreCode(connect.CodeNotFound, stream.Err())

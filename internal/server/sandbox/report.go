@@ -19,6 +19,7 @@ const kept, lost, none = "kept", "lost", "none"
 func markEnded(rec *record.Record, state string, r *report) {
 	rec.RunBy, rec.Snapshot = "", nil
 	rec.Sandbox.State, rec.Sandbox.Report, rec.Sandbox.Node, rec.Sandbox.Checkpoint = state, r, "", ""
+	rec.Sandbox.Deadline = nil
 }
 
 // markPaused is like markEnded, for a sandbox that can be resumed from a snapshot.
@@ -48,6 +49,12 @@ func pausedReport(why string, snapshot *record.Snapshot) *report {
 func forkedReport(parent string, snapshot *record.Snapshot) *report {
 	r := pausedReport("it was forked from "+parent, snapshot)
 	r.Event, r.Source = "forked", parent
+	return r
+}
+
+func templateReport(template string, snapshot *record.Snapshot) *report {
+	r := pausedReport("it was made from the template "+template, snapshot)
+	r.Event, r.Source = "created", template
 	return r
 }
 

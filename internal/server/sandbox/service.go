@@ -5,8 +5,10 @@ import (
 	"slices"
 
 	"connectrpc.com/connect"
+	"google.golang.org/protobuf/proto"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/internal/protocol/rpc"
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
 )
@@ -31,38 +33,26 @@ func (h service) GetSandbox(
 	if err != nil {
 		return nil, err
 	}
-	return &coppicev1.GetSandboxResponse{Sandbox: b.rec.GetSandbox()}, nil
+	return &coppicev1.GetSandboxResponse{Sandbox: b.describeTo(callerOf(ctx))}, nil
+}
+
+func (b *box) describeTo(c caller) *coppicev1.Sandbox {
+	sandbox := proto.CloneOf(b.rec.GetSandbox())
+	sandbox.Id, sandbox.Settings = b.rec.GetId(), c.visibleSettings(b.settings())
+	return sandbox
 }
 
 func (h service) ListSandboxes(
 	ctx context.Context, r *coppicev1.ListSandboxesRequest,
 ) (*coppicev1.ListSandboxesResponse, error) {
-	c, response := callerOf(ctx), &coppicev1.ListSandboxesResponse{}
-	names, err := h.records.names(ctx, c.status.GetTenant())
+	c := callerOf(ctx)
+	boxes, next, err := h.listReadable(ctx, r, func(b *box) bool { return !b.isTemplate() })
 	if err != nil {
 		return nil, err
 	}
-	if c.status.GetLimited() {
-		covered, err := c.ListDisks(ctx, &coppicev1.ListDisksRequest{})
-		if err != nil {
-			return nil, err
-		}
-		names = slices.DeleteFunc(names, func(name string) bool {
-			return !slices.ContainsFunc(covered.GetDisks(), func(d *coppicev1.Disk) bool { return d.GetName() == name })
-		})
-	}
-	slices.Sort(names)
-	if names, response.NextCursor, err = rpc.Page(names, r, func(name string) string { return name }); err != nil {
-		return nil, err
-	}
-	for _, name := range names {
-		if b, err := h.findReadable(ctx, name); err == nil {
-			response.Sandboxes = append(response.Sandboxes, b.rec.GetSandbox())
-		} else if !isCode(err, connect.CodeNotFound) {
-			return nil, err
-		} else if err := h.sweep(ctx, c.key(name)); err != nil {
-			h.opts.Log.Warn("cannot clean up after a removed sandbox", "sandbox", name, "error", err)
-		}
+	response := &coppicev1.ListSandboxesResponse{NextCursor: next}
+	for _, b := range boxes {
+		response.Sandboxes = append(response.Sandboxes, b.describeTo(c))
 	}
 	if c.require(mayAdminister, "") == nil {
 		if err := h.sweepTenants(ctx); err != nil {
@@ -70,6 +60,51 @@ func (h service) ListSandboxes(
 		}
 	}
 	return response, nil
+}
+
+// listReadable returns a page of the wanted sandboxes or templates that the caller may read.
+func (h *Host) listReadable(
+	ctx context.Context, r rpc.PageRequest, wanted func(*box) bool,
+) (boxes []*box, next string, err error) {
+	after, err := rpc.DecodeCursor(r)
+	if err != nil {
+		return nil, "", err
+	}
+	names, err := h.coveredNames(ctx)
+	if err != nil {
+		return nil, "", err
+	}
+	for _, name := range slices.DeleteFunc(names, func(name string) bool { return name <= after }) {
+		b, err := h.findRecord(ctx, name, mayRead)
+		switch {
+		case isCode(err, connect.CodeNotFound):
+			if err := h.sweep(ctx, callerOf(ctx).key(name)); err != nil {
+				h.opts.Log.Warn("cannot clean up after a removed sandbox", "sandbox", name, "error", err)
+			}
+		case err != nil:
+			return nil, "", err
+		case !wanted(b):
+		case r.GetLimit() > 0 && len(boxes) == int(r.GetLimit()):
+			return boxes, rpc.EncodeCursor(boxes[len(boxes)-1].name), nil
+		default:
+			boxes = append(boxes, b)
+		}
+	}
+	return boxes, "", nil
+}
+
+// coveredNames returns, in order, the names of the records whose disks the caller's token covers.
+func (h *Host) coveredNames(ctx context.Context) ([]string, error) {
+	c := callerOf(ctx)
+	names, err := h.records.names(ctx, c.status.GetTenant())
+	slices.Sort(names)
+	if err != nil || !c.status.GetLimited() {
+		return names, err
+	}
+	covered, err := c.ListDisks(ctx, &coppicev1.ListDisksRequest{})
+	return slices.DeleteFunc(names, func(name string) bool {
+		return !slices.ContainsFunc(covered.GetDisks(), func(d *coppicev1.Disk) bool { return d.GetName() == name })
+	}), err
 }
 
 // change locks a sandbox for some work, and describes it afterwards.
@@ -161,15 +196,19 @@ func (h service) StopSandbox(
 func (h service) RemoveSandbox(
 	ctx context.Context, r *coppicev1.RemoveSandboxRequest,
 ) (*coppicev1.RemoveSandboxResponse, error) {
-	_, err := h.change(ctx, r.GetName(), func(b *box, s *session) error {
-		ctx := context.WithoutCancel(ctx)
-		_, err := callerOf(ctx).Remove(ctx, &coppicev1.RemoveRequest{
-			Ref: b.name, Force: s != nil || b.state() == stateDied,
-		})
-		if err != nil {
-			return err
-		}
-		return b.discard(ctx)
+	_, err := h.change(ctx, r.GetName(), func(b *box, _ *session) error {
+		return b.remove(context.WithoutCancel(ctx), callerOf(ctx).Client)
 	})
 	return &coppicev1.RemoveSandboxResponse{}, err
+}
+
+// remove removes the root disk through a client, and then the rest.
+func (b *box) remove(ctx context.Context, as *client.Client) error {
+	_, err := as.Remove(ctx, &coppicev1.RemoveRequest{
+		Ref: b.name, Force: b.h.session(b.key) != nil || b.state() == stateDied,
+	})
+	if err != nil {
+		return err
+	}
+	return b.discard(ctx)
 }

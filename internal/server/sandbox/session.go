@@ -18,12 +18,6 @@ import (
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/vmm"
 )
 
-const (
-	watchInterval = 250 * time.Millisecond
-	// pauseRetry is how long to wait after a failed pause for idleness or the session limit, before trying again.
-	pauseRetry = time.Minute
-)
-
 // session is one run of a sandbox's VM. A caller of its methods must hold the sandbox's lock, except for the methods
 // that only call the agent.
 type session struct {
@@ -48,14 +42,17 @@ type session struct {
 	pages            *pageSums     // nil until the session has stored or loaded some
 	pagesCheckpoint  string        // the checkpoint of the machine disk that pages describes
 
-	mu          sync.Mutex
-	commands    map[string]*guest.Conn // by id; a value is nil while its command is being started
-	lastCommand time.Time
+	agentVersion int
+	attached     sync.Map // for the agent of release 1, the connection of each running command, by id
+
+	mu       sync.Mutex
+	calls    map[*guestCall]struct{}
+	lastCall time.Time
 }
 
 func newSession(b *box) *session {
 	own := *b
-	s := &session{box: &own, commands: map[string]*guest.Conn{}}
+	s := &session{box: &own, calls: map[*guestCall]struct{}{}}
 	s.alive, s.end = context.WithCancelCause(context.Background())
 	return s
 }
@@ -105,8 +102,7 @@ func (s *session) pause(why string) error {
 		return err
 	}
 	s.release(failure(connect.CodeAborted,
-		"%s was paused (%s); the command will continue after a resume, "+
-			"but its output is discarded and it gets no more input", s.name, why))
+		"%s was paused (%s); its commands will continue after a resume, and can then be joined", s.name, why))
 	s.dropCheckpoints(name)
 	return nil
 }
@@ -148,43 +144,4 @@ func (s *session) endIfDead() bool {
 		s.release(failure(connect.CodeAborted, "%s has died: %s", s.name, why))
 	}
 	return s.alive.Err() != nil
-}
-
-// reasonToPause says why the sandbox should be paused, if it should.
-func (s *session) reasonToPause() string {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	settings := s.currentRecord.Load().GetSandbox().GetSettings()
-	idle, limit := settings.GetIdle().AsDuration(), settings.GetSessionLimit().AsDuration()
-	if limit > 0 && time.Since(s.began) > limit {
-		return fmt.Sprintf("it reached its session limit of %v", limit)
-	}
-	if idle > 0 && len(s.commands) == 0 &&
-		min(time.Since(s.began), time.Since(s.lastCommand), time.Since(s.proxy.LastUsed())) > idle {
-		return fmt.Sprintf("it was idle for %v", idle)
-	}
-	return ""
-}
-
-// watch ends the session when its VM or its disk dies, or its time is up.
-func (s *session) watch() {
-	var failedAt time.Time
-	for tick := time.Tick(watchInterval); s.alive.Err() == nil; {
-		select {
-		case <-tick:
-		case <-s.vm.Process().Ended():
-		}
-		if s.causeOfDeath() == "" && (s.reasonToPause() == "" || time.Since(failedAt) < pauseRetry) {
-			continue
-		}
-		unlock, err := s.h.lock(s.alive, s.key)
-		if err != nil {
-			return
-		}
-		if why := s.reasonToPause(); !s.endIfDead() && why != "" {
-			s.logFailure(s.pause(why))
-			failedAt = time.Now()
-		}
-		unlock()
-	}
 }

@@ -11,23 +11,21 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
 
+	"github.com/coppicefs/coppice/internal/relay"
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/guest"
 )
 
-// localProxy is the proxy's address for commands. The agent relays from there to the host, so that it can reset the
-// connections that a pause has cut off.
-const localProxy = "127.0.0.1:3128"
-
 type agent struct {
-	random *os.File // opened before any command could remove it
+	random   *os.File // opened before any command could remove it
+	commands commandTable
 
-	mu       sync.Mutex
-	wakeID   string
-	vm       context.Context // ends when the guest is resumed in another VM
-	leaveVM  context.CancelFunc
-	commands map[string]context.CancelFunc
+	mu      sync.Mutex
+	wakeID  string
+	vm      context.Context // ends when the guest is resumed in another VM
+	leaveVM context.CancelFunc
 }
 
 func serve() error {
@@ -38,9 +36,9 @@ func serve() error {
 	if err := setOOMScore(neverKilled); err != nil {
 		return err
 	}
-	a := &agent{random: random, commands: map[string]context.CancelFunc{}}
+	a := &agent{random: random}
 	a.vm, a.leaveVM = context.WithCancel(context.Background())
-	proxy, err := net.Listen("tcp", localProxy)
+	proxy, err := net.Listen("tcp", localProxy.String())
 	if err != nil {
 		return err
 	}
@@ -52,7 +50,7 @@ func serve() error {
 	if conn, err := net.Dial("udp", guest.ProxyAddress.String()); err == nil {
 		_, _ = conn.Write(nil)
 	}
-	go accept(proxy, a.relay)
+	go accept(proxy, a.relayToProxy)
 	accept(requests, a.serveRequest)
 	return nil
 }
@@ -77,67 +75,97 @@ func (a *agent) thisVM() context.Context {
 	return a.vm
 }
 
-// reset aborts a connection, so that its other end cannot mistake that for the end of the data.
-func reset(conn net.Conn) {
-	_ = conn.(*net.TCPConn).SetLinger(0)
-	_ = conn.Close()
+// call is one request from the host.
+type call struct {
+	*guest.Conn
+	// delivered, if set, is called once the host has read the result.
+	delivered func()
 }
 
-func (a *agent) relay(near net.Conn) {
-	vm := a.thisVM()
-	far, err := new(net.Dialer).DialContext(vm, "tcp", guest.ProxyAddress.String())
-	if err != nil {
-		return
-	}
-	defer far.Close()
-	resetBoth := func() {
-		reset(near)
-		reset(far)
-	}
-	defer context.AfterFunc(vm, resetBoth)()
-	pass := func(to, from net.Conn) {
-		if _, err := io.Copy(to, from); err != nil || to.(*net.TCPConn).CloseWrite() != nil {
-			resetBoth()
-		}
-	}
-	go pass(far, near)
-	pass(near, far)
+// untilHangUp returns a context that ends with the connection. The caller must not read from that any more.
+func (c *call) untilHangUp() context.Context {
+	ctx, cancel := context.WithCancel(context.Background())
+	go func() {
+		defer cancel()
+		_, _ = io.Copy(io.Discard, c.Conn.Conn)
+	}()
+	return ctx
 }
 
 func (a *agent) serveRequest(raw net.Conn) {
 	if raw.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap() != guest.ProxyAddress.Addr() {
 		return // Only the host may ask, or any user of the guest could become root.
 	}
-	conn := &guest.Conn{Conn: raw}
+	c := &call{Conn: &guest.Conn{Conn: raw}}
 	var r guest.Request
-	var result guest.Result
-	_, payload, err := conn.Receive()
-	if err != nil {
+	_, payload, err := c.Receive()
+	if err != nil || json.Unmarshal(payload, &r) != nil {
 		return
 	}
-	err = json.Unmarshal(payload, &r)
+	if r.Wake == nil { // A Wake is what ends the connections of the last VM.
+		defer context.AfterFunc(a.thisVM(), func() { relay.Reset(raw) })()
+	}
+	result, err := a.answer(c, r)
+	if errors.Is(err, errRelayed) {
+		return
+	}
+	if err != nil {
+		result.Error = err.Error()
+		result.Errno, _ = errors.AsType[syscall.Errno](err)
+	}
+	if c.SendJSON(guest.KindResult, result) != nil {
+		return
+	}
+	// Closing with unread input would send a reset, which could discard the result.
+	if _, err := io.Copy(io.Discard, raw); err == nil && c.delivered != nil {
+		c.delivered()
+	}
+}
+
+func (a *agent) answer(c *call, r guest.Request) (result guest.Result, err error) {
 	switch {
-	case err != nil:
 	case r.Run != nil:
-		result, err = a.run(conn, *r.Run)
+		return a.commands.run(c, *r.Run)
+	case r.Join != nil:
+		return a.commands.join(c, *r.Join)
+	case r.Input != nil:
+		err = a.commands.sendInput(c, *r.Input)
+	case r.Signal != nil:
+		err = a.commands.signal(*r.Signal)
 	case r.Kill != "":
-		a.kill(r.Kill)
+		_ = a.commands.signal(guest.Signal{ID: r.Kill, Number: int32(syscall.SIGKILL)}) // It may have ended.
+	case r.Resize != nil:
+		err = a.commands.resize(*r.Resize)
+	case r.List:
+		err = a.commands.list(c)
+	case r.File != nil:
+		result.File, err = serveFile(c, *r.File)
+	case r.Port != 0:
+		err = relayToPort(c, r.Port)
 	case r.Freeze != "":
 		err = a.freeze(r.Freeze)
 	case r.Wake != nil:
-		err = a.wake(*r.Wake)
+		result.Version, err = guest.Version, a.wake(*r.Wake)
 	case r.Halt:
 		err = halt()
 	default:
 		err = errors.New("the guest's agent is too old for this request")
 	}
-	if err != nil {
-		result.Error = err.Error()
-	}
-	if conn.SendJSON(guest.KindResult, result) == nil {
-		_, _ = io.Copy(io.Discard, raw) // Closing with unread input would send a reset, which could discard the result.
-	}
+	return result, err
 }
+
+// refusal is an error with a message of its own, and an errno that tells the host its kind.
+type refusal struct {
+	errno   syscall.Errno
+	message string
+}
+
+func refuse(errno syscall.Errno, format string, args ...any) error {
+	return refusal{errno, fmt.Sprintf(format, args...)}
+}
+
+func (r refusal) Error() string { return r.message }
+func (r refusal) Unwrap() error { return r.errno }
 
 func setFrozen(value string) error { return os.WriteFile(cgroup+"/cgroup.freeze", []byte(value), 0) }
 

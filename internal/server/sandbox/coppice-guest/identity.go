@@ -15,20 +15,24 @@ import (
 )
 
 // These files are in agentDir.
-const reportFile, authorityFile, bundleFile = "report.json", "ca.crt", "ca-bundle.crt"
+const reportFile, authorityFile, bundleFile, machineIDFile = "report.json", "ca.crt", "ca-bundle.crt", "machine-id"
 
 func setClock(now time.Time) error {
 	return unix.ClockSettime(unix.CLOCK_REALTIME, new(unix.NsecToTimespec(now.UnixNano())))
 }
 
-// applyIdentity gives the guest a new identity. It tries every step, even after one has failed.
+// applyIdentity gives the guest its identity. It tries every step, even after one has failed.
 func applyIdentity(id guest.Identity) error {
-	bootID, err := os.ReadFile("/proc/sys/kernel/random/uuid")
-	return errors.Join(err, unix.Sethostname([]byte(id.Hostname)),
+	var bootErr error
+	// Two forks must not share a boot id, but a guest that is only resumed has not booted again.
+	if was, _ := os.ReadFile(machineIDFile); string(was) != id.MachineID+"\n" {
+		bootID, err := os.ReadFile("/proc/sys/kernel/random/uuid")
+		bootErr = errors.Join(err, overlayFile("/proc/sys/kernel/random/boot_id", "boot-id", string(bootID)))
+	}
+	return errors.Join(bootErr, unix.Sethostname([]byte(id.Hostname)),
 		replace(reportFile, id.Report), replace(authorityFile, id.Authority),
-		overlayFile("/etc/machine-id", "machine-id", id.MachineID+"\n"), overlayFile("/etc/hostname", "hostname",
-			id.Hostname+"\n"),
-		overlayFile("/proc/sys/kernel/random/boot_id", "boot-id", string(bootID)))
+		overlayFile("/etc/machine-id", machineIDFile, id.MachineID+"\n"),
+		overlayFile("/etc/hostname", "hostname", id.Hostname+"\n"))
 }
 
 // reseed makes the kernel's random generator take in entropy now, and not at its next scheduled reseed.
@@ -97,12 +101,12 @@ func refreshBundle() error {
 
 func environment() []string {
 	env := []string{
-		"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME=/root",
+		"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
 		"COPPICE_REPORT=" + agentDir + "/" + reportFile,
 	}
 	for value, names := range map[string][]string{
-		"http://" + localProxy:    {"http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"},
-		"localhost,127.0.0.1,::1": {"no_proxy", "NO_PROXY"},
+		"http://" + localProxy.String(): {"http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"},
+		"localhost,127.0.0.1,::1":       {"no_proxy", "NO_PROXY"},
 		agentDir + "/" + bundleFile: {
 			"SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS", "PIP_CERT",
 			"REQUESTS_CA_BUNDLE",

@@ -17,6 +17,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 )
 
@@ -32,10 +33,12 @@ type Kind byte
 // The kinds of frame.
 const (
 	KindRequest Kind = 'q'
-	KindStarted Kind = 's' // the command can now be killed
+	KindStarted Kind = 's' // a Process for a command; empty for a watch or a port
 	KindInput   Kind = '0' // an empty one ends the input
-	KindStdout  Kind = '1'
+	KindStdout  Kind = '1' // also a file's content
 	KindStderr  Kind = '2'
+	KindSkipped Kind = 'k' // how many bytes of output are missing
+	KindItem    Kind = 'i' // a Process, a File or an Event
 	KindResult  Kind = 'r'
 )
 
@@ -56,16 +59,22 @@ type Request struct {
 	Wake   *Wake  `json:"wake,omitempty"`
 	// Halt kills every command, and leaves the root disk clean.
 	Halt bool `json:"halt,omitempty"`
+
+	// The rest need an agent of Version 1.
+
+	Join   *Join   `json:"join,omitempty"`
+	Input  *Input  `json:"input,omitempty"`
+	Signal *Signal `json:"signal,omitempty"`
+	Resize *Resize `json:"resize,omitempty"`
+	// List has the agent send an item for each Process.
+	List bool         `json:"list,omitempty"`
+	File *FileRequest `json:"file,omitempty"`
+	// Port connects to a TCP port in the guest. After KindStarted, the connection carries its bytes with no frames.
+	Port uint16 `json:"port,omitempty"`
 }
 
-// Command is a command to run.
-type Command struct {
-	ID      string        `json:"id"`
-	Args    []string      `json:"args"`
-	Env     []string      `json:"env"`
-	Dir     string        `json:"dir"`
-	Timeout time.Duration `json:"timeout_ns"`
-}
+// Version is what today's agent answers to a Wake. That of release 1 is 0.
+const Version = 1
 
 // Wake sets the clock, and then lets commands run.
 type Wake struct {
@@ -87,9 +96,14 @@ type Identity struct {
 
 // Result ends a request.
 type Result struct {
-	Error    string `json:"error,omitempty"`
-	Status   int32  `json:"status"`
-	TimedOut bool   `json:"timed_out"`
+	Error string `json:"error,omitempty"`
+	// Errno says what kind of error it is, if that is known.
+	Errno    syscall.Errno `json:"errno,omitempty"`
+	Status   int32         `json:"status"`
+	TimedOut bool          `json:"timed_out"`
+	Signal   int32         `json:"signal,omitempty"`
+	File     *File         `json:"file,omitempty"`
+	Version  int           `json:"version,omitempty"`
 }
 
 // Conn carries frames. Several goroutines may send, but only one may receive.
@@ -109,7 +123,7 @@ func (c *Conn) Send(kind Kind, payload []byte) error {
 	return err
 }
 
-// SendJSON sends a Request or a Result.
+// SendJSON sends a value as one frame.
 func (c *Conn) SendJSON(kind Kind, value any) error {
 	payload, err := json.Marshal(value)
 	if err != nil {
@@ -149,4 +163,47 @@ func (c *Conn) Await(each func(Kind, []byte) error) (result Result, err error) {
 			return result, err
 		}
 	}
+}
+
+// Writer returns a writer that sends frames of one kind, and never an empty one.
+func (c *Conn) Writer(kind Kind) io.Writer { return frameWriter{c, kind} }
+
+type frameWriter struct {
+	conn *Conn
+	kind Kind
+}
+
+func (f frameWriter) Write(p []byte) (n int, err error) {
+	for part := range slices.Chunk(p, MaxPayload) {
+		if err := f.conn.Send(f.kind, part); err != nil {
+			return n, err
+		}
+		n += len(part)
+	}
+	return n, nil
+}
+
+// Input returns a reader of the input frames. It gives io.EOF only at the empty frame that ends them.
+func (c *Conn) Input() io.Reader { return &inputReader{conn: c} }
+
+type inputReader struct {
+	conn   *Conn
+	unread []byte
+	ended  bool
+}
+
+func (r *inputReader) Read(p []byte) (int, error) {
+	if len(r.unread) == 0 && !r.ended {
+		_, data, err := r.conn.Receive()
+		if err != nil {
+			return 0, errors.New("the input was cut off")
+		}
+		r.unread, r.ended = data, len(data) == 0
+	}
+	if r.ended {
+		return 0, io.EOF
+	}
+	n := copy(p, r.unread)
+	r.unread = r.unread[n:]
+	return n, nil
 }

@@ -36,9 +36,11 @@ type Record struct {
 	// While it runs, the one run of a host that has its VM.
 	RunBy string `protobuf:"bytes,6,opt,name=run_by,json=runBy,proto3" json:"run_by,omitempty"`
 	// While it is paused.
-	Snapshot      *Snapshot `protobuf:"bytes,7,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
-	Allow         []string  `protobuf:"bytes,8,rep,name=allow,proto3" json:"allow,omitempty"`
-	Secrets       []*Secret `protobuf:"bytes,9,rep,name=secrets,proto3" json:"secrets,omitempty"`
+	Snapshot *Snapshot `protobuf:"bytes,7,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	Allow    []string  `protobuf:"bytes,8,rep,name=allow,proto3" json:"allow,omitempty"`
+	Secrets  []*Secret `protobuf:"bytes,9,rep,name=secrets,proto3" json:"secrets,omitempty"`
+	// If this is set, the record is that of a template with this name. It stays paused, and is only forked.
+	TemplateName  string `protobuf:"bytes,10,opt,name=template_name,json=templateName,proto3" json:"template_name,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -134,6 +136,13 @@ func (x *Record) GetSecrets() []*Secret {
 		return x.Secrets
 	}
 	return nil
+}
+
+func (x *Record) GetTemplateName() string {
+	if x != nil {
+		return x.TemplateName
+	}
+	return ""
 }
 
 // Secret says where one goes. Its value is in a file of each host that has been given it.
@@ -308,7 +317,7 @@ var File_internal_server_sandbox_internal_record_record_proto protoreflect.FileD
 
 const file_internal_server_sandbox_internal_record_record_proto_rawDesc = "" +
 	"\n" +
-	"4internal/server/sandbox/internal/record/record.proto\x12\x0fcoppice.sandbox\x1a\x14api/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xba\x02\n" +
+	"4internal/server/sandbox/internal/record/record.proto\x12\x0fcoppice.sandbox\x1a\x14api/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xdf\x02\n" +
 	"\x06Record\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asandbox\x18\x02 \x01(\v2\x13.coppice.v1.SandboxR\asandbox\x12\x0e\n" +
@@ -320,7 +329,9 @@ const file_internal_server_sandbox_internal_record_record_proto_rawDesc = "" +
 	"\x06run_by\x18\x06 \x01(\tR\x05runBy\x125\n" +
 	"\bsnapshot\x18\a \x01(\v2\x19.coppice.sandbox.SnapshotR\bsnapshot\x12\x14\n" +
 	"\x05allow\x18\b \x03(\tR\x05allow\x121\n" +
-	"\asecrets\x18\t \x03(\v2\x17.coppice.sandbox.SecretR\asecrets\"N\n" +
+	"\asecrets\x18\t \x03(\v2\x17.coppice.sandbox.SecretR\asecrets\x12#\n" +
+	"\rtemplate_name\x18\n" +
+	" \x01(\tR\ftemplateName\"N\n" +
 	"\x06Secret\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\tR\x04host\x12\x16\n" +
 	"\x06header\x18\x02 \x01(\tR\x06header\x12\x18\n" +
