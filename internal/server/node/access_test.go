@@ -31,6 +31,7 @@ import (
 	"github.com/coppicefs/coppice/internal/bucketspec"
 	"github.com/coppicefs/coppice/internal/host/remote"
 	"github.com/coppicefs/coppice/internal/server/sandbox"
+	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
 func must[T any](v T, err error) T {
@@ -46,6 +47,7 @@ type site struct {
 	t                *testing.T
 	dir, logFile     string
 	control, nbd, s3 string
+	e2b              string
 	victim, admin    *client.Client
 	owner, tokenID   string // one of the victim's tokens
 	uploadID         string
@@ -72,6 +74,7 @@ func openFolder(
 func newSite(t *testing.T) *site {
 	s, ready, done := &site{t: t, dir: t.TempDir(), logFile: t.TempDir() + "/log"}, make(chan struct{}),
 		make(chan error, 1)
+	s.e2b = must(launch.FreeAddress())
 	log := must(os.Create(s.logFile))
 	ctx, stop := context.WithCancel(context.Background())
 	go func() {
@@ -79,6 +82,7 @@ func newSite(t *testing.T) *site {
 			DataDir: s.dir,
 			Network: Network{
 				Control: "127.0.0.1:0", NBD: "127.0.0.1:0", S3: "127.0.0.1:0", MetricsToken: []byte(metricsToken),
+				E2B: s.e2b,
 			},
 			OpenBucket: openFolder,
 			Sandboxes:  &sandbox.Options{},
@@ -111,25 +115,8 @@ func newSite(t *testing.T) *site {
 	owner := s.token("victim", &coppicev1.CreateTokenRequest{})
 	s.owner, s.tokenID = owner.GetSecret(), owner.GetToken().GetId()
 	s.fillBucket()
-	s.recordSandbox("secret-box")
+	s.recordSandboxes()
 	return s
-}
-
-// recordSandbox gives the victim a sandbox that has never booted, which needs no root.
-func (s *site) recordSandbox(name string) {
-	ctx, own := s.t.Context(), s.client(client.Options{DataDir: s.dir, Tenant: "coppice-sandboxes"})
-	root := must(
-		s.victim.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: name, Kind: "block", Size: 1 << 20})).GetDisk()
-	must(s.admin.CreateTenant(ctx, &coppicev1.CreateTenantRequest{Name: "coppice-sandboxes"}))
-	must(own.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: "records"}))
-	record := fmt.Appendf(nil,
-		`{"version": 1, "id": "00", "sandbox": {"name": %q, "created": %q, "state": "stopped", "machineDisk": "gone"}}`,
-		name, root.GetCreated().AsTime().Format(time.RFC3339Nano))
-	stream := must(own.WriteFile(ctx))
-	require.NoError(s.t, stream.Send(&coppicev1.WriteFileRequest{
-		Disk: "records", Path: []byte("victim/" + name + ".json"), Data: record, End: true,
-	}))
-	must(stream.CloseAndReceive())
 }
 
 func (s *site) client(opts client.Options) *client.Client {
@@ -318,6 +305,8 @@ var routes = func() map[string]route {
 	for name, r := range s3Routes {
 		routes["S3 "+name] = r
 	}
+	routes["a sandbox's port"] = sandboxPort
+	const inGuest = `{"at": {"sandbox": "secret-box"}}`
 	same := func(r route) route { return r }
 	for _, r := range []struct {
 		kind            func(route) route
@@ -386,6 +375,25 @@ var routes = func() map[string]route {
 		{same, "SandboxService/RemoveSandbox", `{"name": "secret-box"}`},
 		{same, "SandboxService/Exec", `{"name": "secret-box", "command": ["true"]}`},
 		{same, "SandboxService/SendInput", `{"name": "secret-box", "end": true}`},
+		{same, "SandboxService/SetSessionLimit", `{"name": "secret-box"}`},
+		{same, "SandboxService/JoinCommand", `{"name": "secret-box", "id": "1"}`},
+		{same, "SandboxService/ListCommands", `{"name": "secret-box"}`},
+		{same, "SandboxService/SignalCommand", `{"name": "secret-box", "id": "1", "signal": 9}`},
+		{same, "SandboxService/ResizeTerminal", `{"name": "secret-box", "id": "1"}`},
+		{same, "SandboxService/StatGuestFile", inGuest},
+		{same, "SandboxService/ListGuestFiles", inGuest},
+		{same, "SandboxService/ReadGuestFile", inGuest},
+		{same, "SandboxService/WriteGuestFile", inGuest},
+		{same, "SandboxService/MakeGuestDirectory", inGuest},
+		{same, "SandboxService/MoveGuestFile", inGuest},
+		{same, "SandboxService/RemoveGuestFile", inGuest},
+		{same, "SandboxService/WatchGuestFiles", inGuest},
+		{same, "SandboxService/CreateTemplate", `{"name": "new", "sandbox": "secret-box"}`},
+		{reads, "SandboxService/GetTemplate", `{"name": "secret"}`},
+		{anyone, "SandboxService/ListTemplates", `{}`},
+		{same, "SandboxService/RemoveTemplate", `{"name": "secret"}`},
+		{reads, "SandboxService/GetSandboxLimits", `{}`},
+		{same, "SandboxService/SetSandboxLimits", `{"cpus": 1000}`},
 	} {
 		routes[r.method] = r.kind(rpcRoute(r.method, r.request))
 	}
@@ -498,7 +506,10 @@ func TestNoRouteLetsTheWrongTokenAtADisk(t *testing.T) {
 func TestAnAdministratorsTokenTakesEveryRoute(t *testing.T) {
 	s := newSite(t)
 	admin := s.token("", &coppicev1.CreateTokenRequest{Admin: true}).GetSecret()
-	last := []string{"DiskService/Remove", "SandboxService/RemoveSandbox", "AccessService/RemoveTenant"}
+	last := []string{
+		"DiskService/Remove", "SandboxService/RemoveSandbox", "SandboxService/RemoveTemplate",
+		"AccessService/RemoveTenant",
+	}
 	for name, route := range routes {
 		if name != "NBD LIST" && !slices.Contains(last, name) {
 			answer, refused := route.try(s, admin, "victim")

@@ -30,8 +30,10 @@ const maxConnections, maxS3Connections = 4096, 2048
 
 // Network is what a node offers over TCP. Everything there needs a token.
 type Network struct {
-	// Control, NBD and S3 are the addresses to listen on. An empty address turns that listener off.
-	Control, NBD, S3 string
+	// Control, NBD, S3 and E2B are the addresses to listen on. An empty address turns that listener off.
+	Control, NBD, S3, E2B string
+	// E2BDomain is the domain of sandboxes' host names, as in PORT-ID.DOMAIN.
+	E2BDomain string
 	// S3Region is the region that S3 clients are told their buckets are in.
 	S3Region string
 	// S3Domains are the domains for virtual-hosted requests, as in BUCKET.DOMAIN, besides those of the certificate.
@@ -45,7 +47,7 @@ type Network struct {
 }
 
 // ports are a node's TCP listeners. Each may be nil.
-type ports struct{ control, nbd, s3 net.Listener }
+type ports struct{ control, nbd, s3, e2b net.Listener }
 
 // listen opens the TCP listeners. It runs before the engine opens, so that a server with a wrong address fails before
 // it has claimed the store.
@@ -58,6 +60,9 @@ func (n Network) listen(ctx context.Context) (p ports, err error) {
 	}
 	if n.S3 != "" && err == nil {
 		p.s3, err = socket.ListenTCP(ctx, n.S3, n.TLS != nil || n.Insecure)
+	}
+	if n.E2B != "" && err == nil {
+		p.e2b, err = socket.ListenTCP(ctx, n.E2B, n.TLS != nil || n.Insecure)
 	}
 	return p, err
 }
@@ -79,7 +84,7 @@ func (n Network) domains() (names []string) {
 }
 
 func (p ports) close() {
-	for _, l := range []net.Listener{p.control, p.nbd, p.s3} {
+	for _, l := range []net.Listener{p.control, p.nbd, p.s3, p.e2b} {
 		if l != nil {
 			_ = l.Close() // Its server may have closed it already.
 		}
@@ -146,6 +151,12 @@ func (n *node) serve(ctx context.Context, listeners *errgroup.Group, s *surfaces
 		n.log.Info("serving S3", "address", l.Addr(), "tls", secure != nil)
 		listeners.Go(func() error {
 			return serveHTTP(ctx, netutil.LimitListener(l, maxS3Connections), n.s3Server(s.s3))
+		})
+	}
+	if l := n.ports.e2b; l != nil {
+		n.log.Info("serving the E2B API and sandboxes' ports", "address", l.Addr(), "tls", secure != nil)
+		listeners.Go(func() error {
+			return serveHTTP(ctx, netutil.LimitListener(l, maxConnections), n.controlServer(n.e2bGateway(ctx), secure))
 		})
 	}
 	return nil

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"context"
 	"errors"
 	"net/http"
 	"path/filepath"
@@ -10,12 +11,16 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/internal/server/e2b"
 	"github.com/coppicefs/coppice/internal/server/sandbox"
 )
 
 // withSandboxes opens the sandbox host, and routes its requests to it ahead of the control API. The node must already
 // hold the lock on its data directory.
 func (n *node) withSandboxes(s *surfaces) (operator, remote http.Handler, err error) {
+	if n.config.Sandboxes == nil && n.config.Network.E2B != "" {
+		return nil, nil, errors.New("the E2B API needs sandboxes, which are turned off")
+	}
 	if n.config.Sandboxes == nil {
 		off := http.HandlerFunc(refuseSandboxes)
 		return routeSandboxes(off, s.operator), routeSandboxes(off, s.control), nil
@@ -32,6 +37,13 @@ func (n *node) withSandboxes(s *surfaces) (operator, remote http.Handler, err er
 	}
 	return routeSandboxes(n.sandboxes.Handler(), s.operator), routeSandboxes(n.sandboxes.RemoteHandler(),
 		s.control), nil
+}
+
+// e2bGateway needs the sandbox host to be open.
+func (n *node) e2bGateway(ctx context.Context) http.Handler {
+	return e2b.Handler(ctx, e2b.Options{
+		Server: client.Options{DataDir: n.config.DataDir}, Host: n.sandboxes, Domain: n.config.Network.E2BDomain,
+	})
 }
 
 func routeSandboxes(sandboxes, rest http.Handler) http.Handler {
