@@ -40,12 +40,49 @@ assert box.exec("echo kept > /run/file; sleep 5").status == 0  # a command keeps
 while box.status().state != "paused":
     time.sleep(0.1)
 assert "idle for 4s" in box.status().report.detail
-with pytest.raises(coppicefs.BusyError, match="resume it first"):
-    box.exec("true")
 (child,) = box.forks("child", 1)
 assert child.exec("cat /run/file; hostname").stdout == b"kept\nchild-1\n"
 assert (child.status().report.source, child.egress().secrets) == ("py", egress.secrets)
 assert box.resume().report.processes == "kept"
+
+shell = child.spawn(["sh"], terminal=(24, 80))
+shell.resize(30, 100)
+shell.write("stty size; exit 4\n")
+assert shell.wait().status == 4
+assert b"30 100" in shell.wait().stdout
+upper = child.spawn("tr a-z A-Z", input=True)
+upper.write("one")
+assert (upper.pid, None) in [(c.pid, c.status) for c in child.commands()]
+upper.close_input()
+assert upper.wait().stdout == b"ONE"
+
+child.files.mkdir("/srv")
+with child.files.watch("/srv") as changes:
+    child.files.write("/srv/a/large", large)
+    assert next(changes) == coppicefs.GuestChange("create", "a")
+child.files.move("/srv/a/large", "/srv/large")
+assert child.files.read("/srv/large") == large
+assert [(f.path, f.kind) for f in child.files.list("/srv")] == [("/srv/a", "directory"), ("/srv/large", "file")]
+child.files.remove("/srv")
+with pytest.raises(coppicefs.NotFoundError):
+    child.files.stat("/srv")
+
+with pytest.raises(coppicefs.CoppiceError, match="nothing is listening"):
+    child.connect(7000)
+greeter = child.spawn("nc -ll -p 7000 -e sh -c 'echo hello; cat'")
+child.exec("until netstat -ltn | grep -q :7000; do sleep 0.1; done")
+with child.connect(7000) as connection, connection.makefile("rb") as lines:
+    connection.sendall(b"again\n")
+    assert (lines.readline(), lines.readline()) == (b"hello\n", b"again\n")
+greeter.kill()
+assert greeter.wait().status == 143
+
+assert child.save_template("saved") == client.templates()[0]
+unnamed = client.create_sandbox(template="saved", env={"X": "set"})
+assert unnamed.exec("cat /run/file; echo $X").stdout == b"kept\nset\n"
+assert unnamed.egress().secrets == []
+unnamed.delete()
+client.delete_template("saved")
 assert box.stop().report.processes == "lost"
 assert [s.name for s in client.sandboxes()] == ["child-1", "py"]
 child.delete()

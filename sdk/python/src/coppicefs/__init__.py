@@ -1,6 +1,7 @@
 """The Python client of Coppice: disks that checkpoint and branch in constant time."""
 
 from ._client import Client, connect
+from ._commands import Command, Completed
 from ._disks import Attempt, Checkpoint, Disk, State
 from ._errors import (
     AlreadyExistsError,
@@ -12,6 +13,7 @@ from ._errors import (
     NotFoundError,
     UnavailableError,
 )
+from ._guest_files import GuestChange, GuestFile, GuestFiles
 from ._results import (
     Change,
     CheckpointInfo,
@@ -31,7 +33,7 @@ from ._results import (
     Try,
     UnfinishedInstall,
 )
-from ._sandboxes import Completed, Decision, Egress, Sandbox, SandboxReport, SandboxStatus, Secret
+from ._sandboxes import Decision, Egress, Sandbox, SandboxReport, SandboxStatus, Secret, Template
 
 __all__ = [
     "AlreadyExistsError",
@@ -42,6 +44,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointInfo",
     "Client",
+    "Command",
     "Completed",
     "Conflict",
     "CoppiceError",
@@ -54,6 +57,9 @@ __all__ = [
     "Egress",
     "Event",
     "File",
+    "GuestChange",
+    "GuestFile",
+    "GuestFiles",
     "LastSession",
     "Match",
     "Merge",
@@ -68,6 +74,7 @@ __all__ = [
     "State",
     "Status",
     "Tally",
+    "Template",
     "Try",
     "UnavailableError",
     "UnfinishedInstall",

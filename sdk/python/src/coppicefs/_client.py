@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from ._commands import durations, variables
 from ._disks import Disk, FilePath, State, marks
 from ._durations import Seconds
-from ._results import Deleted
-from ._sandboxes import Sandbox, boot, durations, listed
+from ._results import Deleted, Message
+from ._sandboxes import Sandbox, Template, boot, listed
 from ._transport import Transport
 
 
@@ -78,25 +79,38 @@ class Client:
 
     def create_sandbox(
         self,
-        name: str,
-        source: State | str,
+        name: str = "",
+        source: State | str = "",
         *,
-        runtime: str,
-        kernel: FilePath,
+        template: str = "",
+        runtime: str = "",
+        kernel: FilePath | None = None,
         initrd: FilePath | None = None,
         image: bool = False,
         cpus: int | None = None,
         memory: int | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str = "",
+        labels: Mapping[str, str] | None = None,
         allow: Iterable[str] = (),
         idle: Seconds | None = None,
         session_limit: Seconds | None = None,
+        at_limit: str = "pause",
         boot_args: str = "",
     ) -> Sandbox:
-        """Branches a block disk and boots it, on "firecracker" or "qemu". It returns once exec works."""
-        settings = {"runtime": runtime, "cpus": cpus, "memory": memory, "bootArgs": boot_args}
-        request = {"name": name, "source": str(source), "image": image, "allow": listed(allow)}
+        """Forks a template, or branches a block disk and boots it. It returns once exec works."""
+        settings: Message = {"runtime": runtime, "cpus": cpus, "memory": memory, "bootArgs": boot_args}
+        settings |= {"env": variables(env), "user": user, "labels": dict(labels or {}), "atLimit": at_limit}
+        request = {"name": name, "source": str(source), "template": template, "image": image, "allow": listed(allow)}
         request["settings"] = settings | durations(idle=idle, sessionLimit=session_limit)
         return boot(self._transport, request, kernel, initrd)
+
+    def templates(self) -> list[Template]:
+        found = self._transport.call("SandboxService/ListTemplates", {})
+        return [Template._read(template) for template in found.get("templates", [])]
+
+    def delete_template(self, name: str) -> None:
+        self._transport.call("SandboxService/RemoveTemplate", {"name": name})
 
     def sandbox(self, name: str) -> Sandbox:
         """Returns an existing sandbox, or raises `NotFoundError`."""

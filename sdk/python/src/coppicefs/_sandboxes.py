@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import base64
 import io
-import os
-import threading
+import socket
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
 from typing import BinaryIO
+from urllib.parse import quote
 
-from ._disks import _CHUNK_BYTES, Disk, FilePath, _encoded
-from ._durations import Seconds, _duration
-from ._errors import CoppiceError
+from ._commands import Command, Completed, Input, durations, exec_request, parts, run
+from ._disks import Disk, FilePath
+from ._durations import Seconds
+from ._guest_files import GuestFiles
 from ._results import Message, _optional_time, _time
 from ._transport import Transport
 
@@ -66,13 +66,17 @@ class SandboxStatus:
 
 
 @dataclass(frozen=True)
-class Completed:
-    """A command that has ended. Output that was sent to a file is not included."""
+class Template:
+    name: str
+    runtime: str
+    cpus: int
+    memory: int
+    created: datetime
 
-    status: int
-    timed_out: bool
-    stdout: bytes
-    stderr: bytes
+    @classmethod
+    def _read(cls, m: Message) -> Template:
+        s = m["settings"]
+        return cls(m["name"], s["runtime"], s["cpus"], int(s["memory"]), _time(m["created"]))
 
 
 @dataclass(frozen=True)
@@ -110,25 +114,15 @@ class Egress:
         return cls(m.get("allow", []), secrets, [Decision._read(d) for d in m.get("decisions", [])])
 
 
-def durations(**times: Seconds | None) -> Message:
-    return {key: _duration(time) for key, time in times.items() if time is not None}
-
-
-def _parts(field: str, file: BinaryIO) -> Iterator[Message]:
-    read = getattr(file, "read1", file.read)  # so that what a pipe has is sent at once
-    while chunk := read(_CHUNK_BYTES):
-        yield {field: _encoded(chunk)}
-
-
-def boot(transport: Transport, request: Message, kernel: FilePath, initrd: FilePath | None) -> Sandbox:
+def boot(transport: Transport, request: Message, kernel: FilePath | None, initrd: FilePath | None) -> Sandbox:
     def messages() -> Iterator[Message]:
         yield request
-        yield from _parts("kernel", kernel_file)
-        yield from _parts("initrd", initrd_file)
+        yield from parts("kernel", kernel_file)
+        yield from parts("initrd", initrd_file)
         yield {"end": True}
 
     with (
-        open(kernel, "rb") as kernel_file,
+        io.BytesIO() if kernel is None else open(kernel, "rb") as kernel_file,
         io.BytesIO() if initrd is None else open(initrd, "rb") as initrd_file,
         closing(transport.stream("SandboxService/CreateSandbox", messages())) as stream,
     ):
@@ -189,57 +183,61 @@ class Sandbox:
         made = self._call("ForkSandbox", source=self.name, name=name, count=count)
         return [Sandbox(self._transport, sandbox["name"]) for sandbox in made["sandboxes"]]
 
+    def set_session_limit(self, limit: Seconds | None) -> None:
+        """Changes how long each session lasts. If the sandbox is running, the new limit counts from now."""
+        self._call("SetSessionLimit", **durations(limit=limit))
+
+    def save_template(self, name: str) -> Template:
+        """Saves the sandbox as a template, with its processes and without its secrets."""
+        made = self._transport.call("SandboxService/CreateTemplate", {"name": name, "sandbox": self.name})
+        return Template._read(made["template"])
+
     def exec(
         self,
         command: str | Sequence[FilePath],
         *,
-        input: str | bytes | BinaryIO | None = None,
+        input: Input | None = None,
         stdout: BinaryIO | None = None,
         stderr: BinaryIO | None = None,
         env: Mapping[str, str] | None = None,
-        dir: str = "/",
+        dir: str = "",
+        user: str = "",
         timeout: Seconds | None = None,
     ) -> Completed:
         """Runs a list of arguments as a program, or a string with sh. Output can be streamed to files."""
-        request = {
-            "name": self.name,
-            "command": ["sh", "-c", command] if isinstance(command, str) else [os.fspath(word) for word in command],
-            "env": [f"{name}={value}" for name, value in (env or {}).items()],
-            "dir": dir,
-            "input": input is not None,
-            **durations(timeout=timeout),
-        }
-        out, err = io.BytesIO(), io.BytesIO()
-        failures: list[Exception] = []
+        request = exec_request(self.name, command, env, dir, user, timeout) | {"input": input is not None}
+        return run(self._transport, request, input, stdout, stderr)
+
+    def spawn(
+        self,
+        command: str | Sequence[FilePath],
+        *,
+        input: bool = False,
+        terminal: tuple[int, int] | None = None,
+        env: Mapping[str, str] | None = None,
+        dir: str = "",
+        user: str = "",
+        timeout: Seconds | None = None,
+    ) -> Command:
+        """Starts a command in the background, on a terminal of (rows, columns) if one is given."""
+        request = exec_request(self.name, command, env, dir, user, timeout) | {"input": input, "background": True}
+        if terminal is not None:
+            request["terminal"] = {"rows": terminal[0], "columns": terminal[1]}
         with closing(self._transport.stream("SandboxService/Exec", [request])) as stream:
-            for message in stream:
-                if "id" in message and input is not None:
-                    threading.Thread(target=self._feed, args=(message["id"], input, failures), daemon=True).start()
-                for key, file in ("stdout", stdout or out), ("stderr", stderr or err):
-                    if key in message:
-                        file.write(base64.b64decode(message[key]))
-                        file.flush()
-        if failures:
-            raise failures[0]
-        ended = message["exit"]
-        return Completed(ended.get("status", 0), ended.get("timedOut", False), out.getvalue(), err.getvalue())
+            return Command(self._transport, self.name, next(iter(stream))["command"])
 
-    def _feed(self, command: str, data: str | bytes | BinaryIO, failures: list[Exception]) -> None:
-        """Sends a command's input. If reading it fails, no end is sent, so the server kills the command."""
+    def commands(self) -> list[Command]:
+        """Returns the commands that are running, and those that have ended and can still be waited for."""
+        return [Command(self._transport, self.name, c) for c in self._call("ListCommands").get("commands", [])]
 
-        def messages() -> Iterator[Message]:
-            yield {"name": self.name, "id": command}
-            try:
-                raw = data.encode() if isinstance(data, str) else data
-                yield from _parts("data", io.BytesIO(raw) if isinstance(raw, bytes) else raw)
-            except (OSError, TypeError, ValueError, AttributeError) as cause:
-                failures.append(cause)
-            else:
-                yield {"end": True}
+    @property
+    def files(self) -> GuestFiles:
+        """The guest's files, for the sandbox's default user."""
+        return GuestFiles(self._transport, self.name, "")
 
-        # The command's own stream says if the server has gone.
-        with suppress(CoppiceError), closing(self._transport.stream("SandboxService/SendInput", messages())) as stream:
-            list(stream)
+    def connect(self, port: int) -> socket.socket:
+        """Returns a connection to a TCP port on the guest's loopback address."""
+        return self._transport.upgrade(f"SandboxService/ports/{quote(self.name, safe='')}/{port:d}", "tcp")
 
     def egress(self) -> Egress:
         """Returns the sandbox's rules, its secrets' names and the proxy's last decisions."""

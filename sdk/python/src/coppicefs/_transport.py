@@ -1,6 +1,7 @@
 """The Connect protocol, as JSON over HTTP/1.1. Each call has a connection of its own, so threads share nothing."""
 
 import http.client
+import io
 import ipaddress
 import json
 import os
@@ -205,6 +206,26 @@ class Transport:
                 if (response := connection.getresponse()).status != http.client.OK:
                     raise _failure(response)
                 return Stream(connection, response)
+        except BaseException:
+            connection.close()
+            raise
+
+    def upgrade(self, path: str, protocol: str) -> socket.socket:
+        """Returns a connection that has been upgraded to another protocol."""
+        connection, prefix = self._connect()
+        try:
+            with _connected():
+                asked = {"Connection": "Upgrade", "Upgrade": protocol}
+                connection.request("GET", f"{prefix}/coppice.v1.{path}", headers=self._caller_headers() | asked)
+                response = http.client.HTTPResponse(connection.sock)
+                response.fp.close()
+                response.fp = io.BufferedReader(socket.SocketIO(connection.sock, "rb"), buffer_size=1)
+                with response:  # Its buffer is too small to take what the other end says first.
+                    response.begin()
+                    if response.status != http.client.SWITCHING_PROTOCOLS:
+                        raise _failure(response)
+            upgraded: socket.socket = connection.sock
+            return upgraded
         except BaseException:
             connection.close()
             raise
