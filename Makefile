@@ -91,9 +91,10 @@ e2e-deps: ## Install those programs, on Debian for amd64. Some need micromamba.
 	test -d "$(TOOLS)/buf" || micromamba create -y -q -p "$(TOOLS)/buf" -c conda-forge buf=1.66.0
 	mkdir -p "$(TOOLS)/bin" && ln -sf ../conda/bin/aws ../conda/bin/minio ../conda/bin/rclone "$(TOOLS)/bin"
 	npm install --prefix "$(TOOLS)/azurite" --no-audit --no-fund azurite@3.35.0
-	npm install --prefix "$(TOOLS)/javascript" --no-audit --no-fund vite@6 chokidar@4 \
+	npm install --prefix "$(TOOLS)/javascript" --no-audit --no-fund vite@6 chokidar@4 e2b@2.52.0 \
 		$(addprefix @aws-sdk/,client-s3@3 lib-storage@3 s3-presigned-post@3 s3-request-presigner@3)
-	"$(TOOLS)/python/bin/pip" install -q pyarrow watchdog
+	"$(TOOLS)/python/bin/pip" install -q -U e2b pyarrow watchdog
+	python3 -m venv "$(TOOLS)/e2b-2.31" && "$(TOOLS)/e2b-2.31/bin/pip" install -q e2b==2.31.0
 
 soak: ## Run the model test on many seeds.
 	go test -timeout 0 -tags $(LEAN),lockorder -run TestRandomHistories ./engine -seeds $(SEEDS)

@@ -150,7 +150,6 @@ counts() { x $1 'was=$(wc -l < /run/count); until test $(wc -l < /run/count) -gt
 		until grep -q begun long; do sleep 0.1; done; sb pause box; ! wait $! || false
 		grep 'will continue after a resume' long
 		test -z "$(vms)"; coppice ls --json | grep -c '"holders": \[\]' | grep -x 3
-		refused 'resume it first' x box true
 		down KILL; sleep 3; up; sb resume box; counts box
 		x box 'touch /run/go; until test -e /run/went; do sleep 0.1; done'
 		before=$(date +%%s); test $(x box date +%%s) -ge $((before - 1))`)

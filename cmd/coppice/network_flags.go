@@ -12,6 +12,7 @@ import (
 // networkFlags are the flags of serve that open it to the network.
 type networkFlags struct {
 	control, nbd, s3, certFile, keyFile string
+	e2b, e2bDomain                      string
 	s3Region, metricsTokenFile          string
 	s3Domains                           []string
 }
@@ -23,16 +24,21 @@ func (n *networkFlags) addTo(flags *pflag.FlagSet) {
 	flags.StringSliceVar(&n.s3Domains, "s3-domain", nil, "accept S3 requests whose host name is BUCKET.`NAME`")
 	flags.StringVar(&n.s3Region, "s3-region", "",
 		"the region `name` to report to S3 clients, which may sign for any region")
+	flags.StringVar(&n.e2b, "e2b", "",
+		"serve the E2B API and sandboxes' ports on this TCP `address`; clients need a token")
+	flags.StringVar(&n.e2bDomain, "e2b-domain", "",
+		"tell E2B clients that a sandbox's port is at PORT-ID.`NAME` (default the name that they called)")
 	flags.StringVar(&n.metricsTokenFile,
 		"metrics-token-file", "", "let the secret in this `file` read /metrics, and nothing else")
 	flags.StringVar(&n.certFile, "tls-cert", "",
-		"require TLS on --listen, --nbd and --s3, with the PEM certificates in this `file`")
+		"require TLS on --listen, --nbd, --s3 and --e2b, with the PEM certificates in this `file`")
 	flags.StringVar(&n.keyFile, "tls-key", "", "the PEM `file` with the certificate's key")
 }
 
 func (n *networkFlags) network(insecure bool) (network node.Network, err error) {
 	network = node.Network{
 		Control: n.control, NBD: n.nbd, S3: n.s3, S3Region: n.s3Region, S3Domains: n.s3Domains, Insecure: insecure,
+		E2B: n.e2b, E2BDomain: n.e2bDomain,
 	}
 	if network.MetricsToken, err = readKey(n.metricsTokenFile); err != nil {
 		return network, fmt.Errorf("--metrics-token-file: %w", err)

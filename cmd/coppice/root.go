@@ -74,7 +74,7 @@ A REF is DISK or DISK@CHECKPOINT. Names are 1 to 63 of a-z, 0-9 and '-'. Sizes a
 	group("Devices", a.attach(), a.detach(), a.attachments(), a.daemon())
 	group("History", a.checkpoint(), a.branch(), a.rollback(), a.log(), a.diff(), a.merge(), a.watch(),
 		a.run(), a.try(), a.mcp())
-	group("Sandboxes", a.sandbox())
+	group("Sandboxes", a.sandbox(), a.template())
 	group("Access", a.tenant(), a.token(), a.image())
 	return root
 }

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"io"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -34,7 +33,8 @@ reach nothing until 'coppice sandbox egress' allows it. The server must run as r
   coppice sandbox exec box -- uname -a
   coppice sandbox fork box attempt --count 4`,
 	},
-		a.sandboxCreate(), a.sandboxExec(), a.sandboxList(),
+		a.sandboxCreate(), a.sandboxExec(), a.sandboxCommands(), a.sandboxJoin(), a.sandboxSignal(),
+		a.sandboxCopy(), a.sandboxWatch(), a.sandboxForward(), a.sandboxList(),
 		a.sandboxCall("status", "Say what state a sandbox is in, and what survived its last interruption",
 			func(ctx context.Context, name string) (hasSandbox, error) {
 				return a.client.GetSandbox(ctx, &coppicev1.GetSandboxRequest{Name: name})
@@ -56,7 +56,7 @@ reach nothing until 'coppice sandbox egress' allows it. The server must run as r
 			func(ctx context.Context, name string) (hasSandbox, error) {
 				return a.client.StartSandbox(ctx, &coppicev1.StartSandboxRequest{Name: name})
 			}),
-		a.sandboxEgress(), a.sandboxRemove())
+		a.sandboxSet(), a.sandboxEgress(), a.sandboxLimits(), a.sandboxRemove())
 }
 
 type hasSandbox interface{ GetSandbox() *coppicev1.Sandbox }
@@ -86,6 +86,9 @@ func (a *app) printSandbox(message *coppicev1.Sandbox) error {
 		if s.Node != "" {
 			p.row("Node:", s.Node)
 		}
+		if s.Deadline != nil {
+			p.row("Session ends:", s.Deadline.Local().Format(time.DateTime)+", with a "+s.AtLimit)
+		}
 		p.row("Last event:", r.Event+": "+r.Detail)
 		if r.AsOf != nil {
 			p.row("As of:", r.AsOf.Local().Format(time.DateTime))
@@ -105,79 +108,6 @@ func (a *app) printSandboxes(messages []*coppicev1.Sandbox) error {
 				s.Report.Processes)
 		}
 	})
-}
-
-func (a *app) sandboxCreate() *cobra.Command {
-	request := &coppicev1.CreateSandboxRequest{Settings: &coppicev1.SandboxSettings{}}
-	var kernelPath, initrdPath string
-	var memory size
-	var idle, limit duration
-	cmd := &cobra.Command{
-		Use:   "create NAME",
-		Short: "Branch a block disk, and boot it",
-		Long: `Makes a branch named NAME of a block disk that holds ext4, boots it, and returns once exec works.
-The kernel and the initrd are stored with the sandbox, so it needs neither file again. 'make guest'
-builds them.`,
-		Example: "  coppice sandbox create box --from base@v1 --runtime firecracker --kernel bin/guest/vmlinux " +
-			"--initrd bin/guest/initrd --allow pypi --idle 10m",
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if _, err := engine.ParseRef(request.GetSource()); err != nil {
-				return usagef("--from: %w", err)
-			}
-			s := request.GetSettings()
-			request.Name = args[0]
-			s.Memory = int64(memory)
-			s.Idle = durationpb.New(idle.Duration)
-			s.SessionLimit = durationpb.New(limit.Duration)
-			var files [2]io.Reader
-			for i, path := range []string{kernelPath, initrdPath} {
-				if path != "" {
-					f, err := openFile(path)
-					files[i] = f
-					if err != nil {
-						return err
-					}
-					defer f.Close()
-				}
-			}
-			stop := spin("Booting")
-			made, err := a.client.BootSandbox(cmd.Context(), request, files[0], files[1])
-			stop()
-			if err != nil {
-				return err
-			}
-			return a.printSandbox(made)
-		},
-	}
-	flags, s := cmd.Flags(), request.GetSettings()
-	flags.SortFlags = false
-	flags.StringVar(&request.Source, "from", "", "the `REF` of the root disk to branch")
-	flags.BoolVar(&request.Image, "image", false,
-		"--from names a shared image, rather than one of the tenant's own disks")
-	flags.StringVar(&s.Runtime, "runtime", "",
-		"the `name` of the virtual machine monitor: firecracker, or qemu, which needs no KVM")
-	flags.StringVar(&kernelPath, "kernel", "", "the kernel's `file`; Firecracker takes only an ELF vmlinux")
-	flags.StringVar(&initrdPath, "initrd", "",
-		"the initrd's `file`; without one, the root disk must have /sbin/coppice-guest")
-	flags.Int32Var(&s.Cpus, "cpus", 0, "give it `N` CPUs (default 1)")
-	flags.Var(&memory, "memory", "its memory (default 256 MiB)")
-	flags.StringArrayVar(&request.Allow, "allow", nil,
-		"let it reach a `host` or a preset, as with egress; may be repeated")
-	flags.Var(&idle, "idle", "pause it after this long with no command running and no egress")
-	flags.Var(&limit, "session-limit", "pause it this long after each start")
-	flags.StringVar(&s.BootArgs, "boot-args", "", "add these `words` to the kernel's command line")
-	flags.StringArrayVar(&s.Devices, "device", nil,
-		"as an administrator, give QEMU a -device of this `value`; may be repeated")
-	for _, name := range []string{"from", "runtime", "kernel"} {
-		cobra.CheckErr(cmd.MarkFlagRequired(name))
-	}
-	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error {
-		if err := cmd.ValidateRequiredFlags(); err != nil {
-			return usageError{err}
-		}
-		return nil
-	}
-	return a.takes(cmd, newNameArg)
 }
 
 func (a *app) sandboxFork() *cobra.Command {
@@ -203,6 +133,29 @@ original is paused, it stays paused.`,
 	}
 	cmd.Flags().Int32Var(&request.Count, "count", 0, "make NEW-1 to NEW-`N`, all or none")
 	return a.takes(cmd, sandboxArg, newNameArg)
+}
+
+func (a *app) sandboxSet() *cobra.Command {
+	var limit duration
+	cmd := &cobra.Command{
+		Use:     "set NAME",
+		Short:   "Change a sandbox's session limit",
+		Long:    "Changes a sandbox's session limit. If it is running, the new limit counts from now.",
+		Example: "  coppice sandbox set box --session-limit 1h",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if !limit.given {
+				return usagef("--session-limit is missing")
+			}
+			response, err := a.client.SetSessionLimit(cmd.Context(),
+				&coppicev1.SetSessionLimitRequest{Name: args[0], Limit: durationpb.New(limit.Duration)})
+			if err != nil {
+				return err
+			}
+			return a.printSandbox(response.GetSandbox())
+		},
+	}
+	cmd.Flags().Var(&limit, "session-limit", "how long each session lasts, or 0s for ever")
+	return a.takes(cmd, sandboxArg)
 }
 
 func (a *app) sandboxList() *cobra.Command {

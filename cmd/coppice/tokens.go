@@ -12,6 +12,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/internal/protocol/result"
+	"github.com/coppicefs/coppice/internal/server/e2b"
 )
 
 func (a *app) token() *cobra.Command {
@@ -54,12 +55,17 @@ checkpoints, or one checkpoint. It does not cover a later disk that has the same
 				Token       string `json:"token"`
 				S3AccessKey string `json:"s3_access_key"`
 				S3SecretKey string `json:"s3_secret_key"`
-			}{tokenOf(response.GetToken()), response.GetSecret(), response.GetS3AccessKey(), response.GetS3SecretKey()}
+				E2BAPIKey   string `json:"e2b_api_key"`
+			}{
+				tokenOf(response.GetToken()), response.GetSecret(), response.GetS3AccessKey(),
+				response.GetS3SecretKey(), e2b.APIKey(response.GetSecret()),
+			}
 			return a.print(made, func(p page) {
 				fmt.Fprintf(os.Stderr, "Token %s covers %s, and %s. It is shown only now.\n",
 					made.ID, made.summary(), made.expiry())
 				fmt.Fprintf(os.Stderr, "For S3: AWS_ACCESS_KEY_ID=%s AWS_SECRET_ACCESS_KEY=%s\n",
 					made.S3AccessKey, made.S3SecretKey)
+				fmt.Fprintf(os.Stderr, "For E2B's SDKs: E2B_API_KEY=%s\n", made.E2BAPIKey)
 				if made.S3AccessKey == made.ID {
 					fmt.Fprintln(os.Stderr, "The cluster still writes the format of release 1, in which this S3 "+
 						"secret key can be derived from an unencrypted bucket. "+
@@ -132,14 +138,15 @@ func (a *app) tokenRevoke() *cobra.Command {
 		Use:   "revoke ID",
 		Short: "Revoke a token, and close its connections",
 		Long: `Revokes a token and closes its connections. The tokens that it made are revoked too, unless it is an
-administrator's. ID can also be the token itself, or its S3 access key.
+administrator's. ID can also be the token itself, its S3 access key or its E2B API key.
 
 It succeeds once the bucket has the revocation, so that no take-over brings the token back. If the
 bucket does not have it within 15 seconds, it fails and says so. The token still stops working on
 this server, and the revocation is safe once "coppice flush" succeeds.`,
 		Example: "  coppice token revoke k3v5n2qa7wm4xzte",
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if _, err := a.client.RevokeToken(cmd.Context(), &coppicev1.RevokeTokenRequest{Id: args[0]}); err != nil {
+			_, err := a.client.RevokeToken(cmd.Context(), &coppicev1.RevokeTokenRequest{Id: e2b.Token(args[0])})
+			if err != nil {
 				return err
 			}
 			return a.print(map[string]any{"revoked": true}, func(p page) { p.linef("Revoked.") })
