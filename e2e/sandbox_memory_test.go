@@ -3,11 +3,15 @@
 package e2e
 
 import (
+	"fmt"
+	"net/http"
 	"path/filepath"
 	"strconv"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
 // memoryShell follows sandboxShell. Fill puts about so many MiB in a guest's memory, with no two pages alike.
@@ -147,6 +151,20 @@ func TestMemoryOutlastsAnotherVMMAndAHostThatLacksRights(t *testing.T) {
 		for round in 1 2; do sb resume box; fill box round$round 1; sb pause box; done; down TERM
 		grep -c 'CPU time is not limited' server.log | grep -x 1; grep -c 'cannot be mapped' server.log | grep -x 1
 		up; sb resume box; for file in data round1 round2; do intact box $file; done`)
+}
+
+func TestAGuestWaitsForMemoryThatIsInABucketWhichIsDown(t *testing.T) {
+	proxy := launch.NewProxy(startMinIO(t).Address)
+	t.Cleanup(proxy.Close)
+	m := withOwnServer(t)
+	m.prelude += fmt.Sprintf("export COPPICE_BUCKET='s3://bucket/prefix?endpoint=%s'\n", proxy.URL)
+	m.sh(`up; coppice create base --from %s/rootfs.img; mk box --from base --memory 192M; fill box data 48
+		down TERM; rm -r node; up --take-over; sb resume box; x box true`, guestDir)
+	proxy.Refuse.Store(http.StatusForbidden)
+	m.sh(`{ intact box data && echo intact || echo failed; } > outcome 2>&1 &
+		until grep -q 'waiting for its bucket' server.log; do test ! -s outcome; sleep 0.1; done`)
+	proxy.Refuse.Store(0)
+	require.Equal(t, "intact", m.sh("until test -s outcome; do sleep 0.1; done; cat outcome"))
 }
 
 func TestMemoryThatRelease1StoredResumes(t *testing.T) {

@@ -15,7 +15,7 @@ var kinds = []error{
 	vfs.ErrNoXattr, vfs.ErrNotFound, vfs.ErrExists, vfs.ErrInvalid, vfs.ErrBusy, vfs.ErrReadOnly,
 	vfs.ErrDenied, vfs.ErrBadToken, vfs.ErrStale, vfs.ErrNoSpace, vfs.ErrQuota, vfs.ErrTooLarge,
 	vfs.ErrNotDir, vfs.ErrIsDir, vfs.ErrNotEmpty, vfs.ErrNameTooLong, vfs.ErrNotPermitted, vfs.ErrNoData,
-	vfs.ErrLocked, vfs.ErrNoLocks, vfs.ErrDeadlock, context.Canceled, vfs.ErrUnreadable,
+	vfs.ErrLocked, vfs.ErrNoLocks, vfs.ErrDeadlock, context.Canceled, vfs.ErrUnreadable, vfs.ErrBucket,
 }
 
 // NewError converts an engine's error, which may be nil.

@@ -52,8 +52,8 @@ func bootFile(disk blockDisk, offset, size int64) vmm.Fill {
 type pageSums struct {
 	// sums has 0 for a page that is as it was when the VM started.
 	sums []uint64
-	// zeros is the sum of a page of zeros, which is 0 unless the VM started from a memory file.
-	zeros uint64
+	// isMapped is set if the VM started from a memory file. Otherwise it started from zeros.
+	isMapped bool
 }
 
 var (
@@ -63,16 +63,20 @@ var (
 
 // newPageSums returns the sums for a disk that holds the memory that a VM mapped, or else holds no memory.
 func newPageSums(memoryBytes int64, isMapped bool) *pageSums {
-	p := &pageSums{sums: make([]uint64, memoryBytes/pageSize)}
-	if isMapped {
-		p.zeros = 1
+	return &pageSums{make([]uint64, memoryBytes/pageSize), isMapped}
+}
+
+// sumOfZeros returns the sum of a page of zeros.
+func (p *pageSums) sumOfZeros() uint64 {
+	if p.isMapped {
+		return 1
 	}
-	return p
+	return 0
 }
 
 func (p *pageSums) sumOf(page []byte) uint64 {
 	if bytes.Equal(page, zeroPage) {
-		return p.zeros
+		return p.sumOfZeros()
 	}
 	return max(2, maphash.Bytes(pageSeed, page))
 }
@@ -85,7 +89,7 @@ func (p *pageSums) update(chunk []byte, offset int64, apply func(run []byte, off
 		change := same
 		if at < len(chunk) {
 			old, sum := &p.sums[(offset+int64(at))/pageSize], p.sumOf(chunk[at:at+pageSize])
-			if sum != *old && sum == p.zeros {
+			if sum != *old && sum == p.sumOfZeros() {
 				change = nowZeros
 			} else if sum != *old {
 				change = nowData
@@ -159,8 +163,8 @@ func (p *pageSums) load(disk blockDisk, memory *os.File) error {
 
 // store makes the disk, which the sums describe, match a VM's memory. After a failure the sums are no longer valid.
 func (p *pageSums) store(disk blockDisk, memory vmm.Memory) error {
-	// A page that was stored and is no longer written has been given back to the host, as by a balloon.
-	mayDiffer := func(page int) bool { return memory.Written[page] || p.sums[page] != 0 }
+	// A page that was stored and is no longer written has been given back to the host by a device, such as a balloon.
+	mayDiffer := func(page int) bool { return memory.Written[page] || !p.isMapped && p.sums[page] != 0 }
 	return eachSpan(func(offset int64) (span, error) {
 		first := int(offset / pageSize)
 		for first < len(p.sums) && !mayDiffer(first) {

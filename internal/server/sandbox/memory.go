@@ -4,12 +4,19 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"slices"
 	"sync"
+	"time"
 
+	"golang.org/x/time/rate"
+
+	"github.com/coppicefs/coppice/attach"
+	"github.com/coppicefs/coppice/internal/backoff"
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/memoryfile"
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/vmm"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // This file gives the VMs that start from one snapshot the same memory file, so that they share its pages.
@@ -32,7 +39,9 @@ type memoryFiles struct {
 
 // sharedMemory is one memory file, and the checkpoints that it can be read from.
 type sharedMemory struct {
-	file *memoryfile.File
+	file    *memoryfile.File
+	log     *slog.Logger
+	waitLog rate.Sometimes
 
 	mu      sync.Mutex
 	sources []io.ReaderAt
@@ -40,7 +49,9 @@ type sharedMemory struct {
 
 // open returns the file of a snapshot, given a machine disk that holds it. The disk must stay open until release is
 // called. It fails only if this machine cannot map stored memory.
-func (all *memoryFiles) open(id memoryID, disk io.ReaderAt, size int64) (_ *memoryfile.File, release func(), _ error) {
+func (all *memoryFiles) open(
+	id memoryID, disk io.ReaderAt, size int64, log *slog.Logger,
+) (_ *memoryfile.File, release func(), _ error) {
 	if err := vmm.CheckMapping(); err != nil {
 		return nil, nil, err
 	}
@@ -48,7 +59,7 @@ func (all *memoryFiles) open(id memoryID, disk io.ReaderAt, size int64) (_ *memo
 	defer all.mu.Unlock()
 	m := all.files[id]
 	if m == nil || m.file.Err() != nil {
-		m = &sharedMemory{}
+		m = &sharedMemory{log: log, waitLog: rate.Sometimes{Interval: 10 * time.Second}}
 		file, err := memoryfile.New(m, size)
 		if err != nil {
 			return nil, nil, err
@@ -80,14 +91,31 @@ func (all *memoryFiles) release(id memoryID, m *sharedMemory, source io.ReaderAt
 	}
 }
 
-// ReadAt fails only if every source does.
+// ReadAt waits for a bucket that is down, as long as a device waits for its server, since a failure ends every VM.
 func (m *sharedMemory) ReadAt(p []byte, offset int64) (int, error) {
+	deadline := time.Now().Add(attach.DefaultPatience)
+	delays := backoff.Backoff{First: 100 * time.Millisecond, Max: time.Second}
+	for {
+		n, err := m.readFromAny(p, offset)
+		if !errors.Is(err, vfs.ErrBucket) || time.Now().After(deadline) {
+			return n, err
+		}
+		m.waitLog.Do(func() { m.log.Warn("a read of stored memory is waiting for its bucket", "error", err) })
+		time.Sleep(delays.Next())
+	}
+}
+
+// readFromAny tries each source until one has the bytes, or says that the bucket has failed.
+func (m *sharedMemory) readFromAny(p []byte, offset int64) (int, error) {
 	var tried []io.ReaderAt
 	err := errors.New("no sandbox has it open")
 	for source := m.sourceOtherThan(tried); source != nil; source = m.sourceOtherThan(tried) {
 		var n int
 		if n, err = source.ReadAt(p, offset); n == len(p) {
 			return n, nil
+		}
+		if errors.Is(err, vfs.ErrBucket) {
+			break
 		}
 		tried = append(tried, source)
 	}

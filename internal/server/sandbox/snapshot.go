@@ -247,7 +247,8 @@ func (s *session) addSnapshot(spec *vmm.Spec, machine blockDisk) error {
 	}
 	s.pagesCheckpoint = snapshot.GetCheckpoint()
 	if len(spec.Devices) == 0 {
-		file, release, err := s.h.memoryFiles.open(memoryIDOf(s.tenant, snapshot), machine, spec.MemoryBytes)
+		id := memoryIDOf(s.tenant, snapshot)
+		file, release, err := s.h.memoryFiles.open(id, machine, spec.MemoryBytes, s.log)
 		if err == nil {
 			spec.MemoryFile, spec.WorkingSet = file, snapshot.GetWorkingSet()
 			s.mappedCheckpoint, s.releaseMemory = snapshot.GetCheckpoint(), release
