@@ -94,41 +94,53 @@ func linkedGrep(s *bucketRun) {
 	s.compareWithPeers(func() string { return "reads" }, directoryJob{job, s.grepSmall}).fasterThanBucketPeers(job, 3)
 }
 
-// linkedWarm measures warm reads and syncs beside an ordinary files disk.
+const ordinaryDisk = "an ordinary files disk"
+
+// onBothDisks does rounds of work on the mounts of a linked disk and of an ordinary one, in turn.
+func (s *bucketRun) onBothDisks(rounds int, work func(dir string) float64) []samples {
+	return interleave(rounds,
+		func(int) float64 { return work(s.path("linked")) },
+		func(int) float64 { return work(s.path("plain")) })
+}
+
+// remounted returns a function that times some work on a new mount, of which the kernel has nothing cached.
+func (s *bucketRun) remounted(work func(dir string)) func(dir string) float64 {
+	return func(dir string) float64 {
+		s.unmount(dir)
+		s.mount(filepath.Base(dir))
+		return seconds(func() { work(dir) })
+	}
+}
+
+// linkedWarmGrep measures warm reads of small files beside an ordinary files disk.
+func linkedWarmGrep(s *bucketRun) {
+	s.uploadSmall()
+	defer s.mountLinked("reads", s.path("linked"))()
+	s.exec("cp", "-r", s.path("linked/src"), s.mountNew("plain"))
+	s.flush()
+	grep, job := s.remounted(s.grepSmall), "Warm grep -r of "+scaledText(smallFiles)+" small files"
+	took := s.onBothDisks(*rounds*5, grep)
+	figure{job, ms, took[0], ordinaryDisk, took[1]}.ratioAtMost(1.2)
+	took = s.onBothDisks(*rounds, func(dir string) float64 {
+		time.Sleep(engine.DefaultRefresh)
+		return grep(dir)
+	})
+	figure{"The same once --refresh has run out", ms, took[0], ordinaryDisk, took[1]}.ratioAtMost(1.3)
+}
+
+// linkedWarm measures warm reads of a large file, and syncs, beside an ordinary files disk.
 func linkedWarm(s *bucketRun) {
 	large := s.uploadLarge()
-	s.uploadSmall()
 	defer s.mountLinked("reads", s.path("linked"))()
 	plain := s.mountNew("plain")
 	for i := range *scale {
 		check(os.WriteFile(filepath.Join(plain, largeName(i)), large, 0o644))
 	}
-	s.exec("cp", "-r", s.path("linked/src"), plain)
 	readLarge(s.path("linked"))
 	s.flush()
-	const against = "an ordinary files disk"
-	onBoth := func(rounds int, work func(dir string) float64) []samples {
-		return interleave(rounds, func(int) float64 {
-			return work(s.path("linked"))
-		}, func(int) float64 { return work(plain) })
-	}
-	remounted := func(work func(string)) func(string) float64 {
-		return func(dir string) float64 {
-			s.unmount(dir) // This empties the kernel's cache.
-			s.mount(filepath.Base(dir))
-			return seconds(func() { work(dir) })
-		}
-	}
-	took := onBoth(*rounds*3, remounted(readLarge))
-	figure{"Warm read of " + scaledText(1) + " GiB", secs, took[0], against, took[1]}.ratioAtMost(1.2)
-	took = onBoth(*rounds*5, remounted(s.grepSmall))
-	figure{"Warm grep -r of those small files", ms, took[0], against, took[1]}.ratioAtMost(1.2)
-	took = onBoth(*rounds, func(dir string) float64 {
-		time.Sleep(engine.DefaultRefresh)
-		return remounted(s.grepSmall)(dir)
-	})
-	figure{"The same once --refresh has run out", ms, took[0], against, took[1]}.ratioAtMost(1.3)
-	took = onBoth(*rounds*3, func(dir string) float64 {
+	took := s.onBothDisks(*rounds*3, s.remounted(readLarge))
+	figure{"Warm read of " + scaledText(1) + " GiB", secs, took[0], ordinaryDisk, took[1]}.ratioAtMost(1.2)
+	took = s.onBothDisks(*rounds*3, func(dir string) float64 {
 		const writes = 2000
 		f := must(os.Create(filepath.Join(dir, "synced")))
 		defer f.Close()
@@ -139,7 +151,7 @@ func linkedWarm(s *bucketRun) {
 			}
 		}) / writes
 	})
-	figure{"4 KiB write and fsync", ms, took[0], against, took[1]}.ratioAtMost(1.2)
+	figure{"4 KiB write and fsync", ms, took[0], ordinaryDisk, took[1]}.ratioAtMost(1.2)
 }
 
 // linkedWork unpacks small files and commits them, beside the peers.

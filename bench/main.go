@@ -100,6 +100,7 @@ var suites = []suite{
 	{"linked-walk", "minio", withBucket(linkedWalk)},
 	{"linked-parquet", "minio python3", withBucket(linkedParquet)},
 	{"linked-warm", "minio", withBucket(linkedWarm)},
+	{"linked-warm-grep", "minio", withBucket(linkedWarmGrep)},
 	{"linked-work", "minio git", withBucket(linkedWork)},
 	{"linked-million", "", linkedMillion},
 }

@@ -60,7 +60,7 @@ func (s *Files) CacheTime() time.Duration { return s.session.CacheTime() }
 func (s *Files) Sync() error { return s.session.Sync() }
 
 // Confirm returns once the session is known not to have been stale at some moment since the call. Only File.TryReadAt
-// needs it, and only in a cluster.
+// and Lease.OpenCached need it, and only in a cluster.
 func (s *Files) Confirm() error { return s.session.Confirm() }
 
 // Close ends the session and closes its files. It syncs, but only Sync says whether that worked.

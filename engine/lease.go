@@ -93,6 +93,16 @@ func (l *Lease) Number(f *File, number uint64) { l.session.SetHandle(f.file, num
 // rollback has changed it since.
 func (l *Lease) Reopen(was Handle) (*File, error) { return newFile(l.conn.Reopen(was)) }
 
+// OpenCached opens a regular file for reading, and returns its content, which it reads into p. It fails with
+// ErrTooLarge if that does not fit, and with ErrCold rather than ask a bucket. Like File.TryReadAt, it needs a Confirm.
+func (l *Lease) OpenCached(ino Ino, p []byte) (_ *File, content []byte, _ error) {
+	file, content, err := l.session.OpenCached(ino, p)
+	if err != nil {
+		return nil, nil, err
+	}
+	return &File{file}, content, nil
+}
+
 // Resumed says that the client has reopened its files. The locks of those that it has not are dropped.
 func (l *Lease) Resumed() error { return l.conn.Resumed() }
 

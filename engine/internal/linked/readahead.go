@@ -120,6 +120,15 @@ func (ld *Loader) ReadRemote(
 	return l.readRemote(ctx, s, object, p, offset, extents)
 }
 
+// ReadCached reads a small object into p, which has its size, and reports whether the cache had it.
+func (ld *Loader) ReadCached(object *record.Plain, p []byte) bool {
+	if !isSmall(object) || !ld.link.readSmall(object, p, 0) {
+		return false
+	}
+	ld.link.cache.Hits.Add(1)
+	return true
+}
+
 // fetchAround starts to fetch the small files whose inode numbers are near ino.
 func (ld *Loader) fetchAround(ino filesys.Ino) {
 	l := ld.link

@@ -15,7 +15,7 @@ import (
 
 // This file is what differs for a volume that shows a linked bucket. Package links has the other half.
 
-// Link is one volume's view of its linked bucket. linked.Loader documents the first four methods.
+// Link is one volume's view of its linked bucket. linked.Loader documents the first five methods.
 type Link interface {
 	Run(ctx context.Context, replay bool, operate func(filesys.ImportGuard) error) error
 	BeforeOpen(ctx context.Context, ino vfs.Ino) error
@@ -24,6 +24,7 @@ type Link interface {
 		ctx context.Context, stream *linked.Stream, ino vfs.Ino, object *record.Plain, p []byte, offset int64,
 		extents []filesys.Extent,
 	) error
+	ReadCached(object *record.Plain, p []byte) bool
 	// CacheTime returns how long a kernel may keep an answer.
 	CacheTime() time.Duration
 	// ReadOnly reports whether the bucket may not be written.

@@ -137,6 +137,9 @@ func (s *session) change(c *change) error {
 // changeOn makes a change on one connection. A change that its delegation cannot answer ends that delegation, since the
 // view would not know what the server had done.
 func (s *session) changeOn(conn *connection, c *change) error {
+	if ino := c.request.GetAt().Inode(); ino != 0 {
+		defer conn.ahead.invalidate(ino)
+	}
 	if d := conn.delegation.Load(); d != nil {
 		if err := d.change(c); !errors.Is(err, errNotLocal) {
 			return err

@@ -11,6 +11,7 @@ import (
 
 	"github.com/coppicefs/coppice/internal/disk/address"
 	"github.com/coppicefs/coppice/internal/protocol/wire"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // silenceTimeout is how long a server may send nothing before it is taken for lost.
@@ -37,6 +38,7 @@ type connection struct {
 	hasStreamed atomic.Bool // set once it has had a delegation
 	offers      chan struct{}
 	demands     demands
+	ahead       filesAhead
 
 	mu     sync.Mutex
 	lastID uint64
@@ -67,6 +69,7 @@ func newConnection(socket net.Conn) *connection {
 		offers: make(chan struct{}, 1), demands: demands{arrived: make(chan struct{}, 1)},
 	}
 	conn.stream = newStream(conn)
+	conn.ahead = filesAhead{files: map[vfs.Ino]*fileAhead{}, wantClose: make(chan struct{}, 1)}
 	conn.ended, conn.disconnect = context.WithCancelCause(context.Background())
 	context.AfterFunc(conn.ended, func() { _ = socket.Close() })
 	go func() {
@@ -114,6 +117,9 @@ func (conn *connection) takePush(push *wire.Reply, payload int) error {
 	case payload > 0 || len(conn.notices) > 0 && len(push.GetNotices()) > 0:
 		return errors.New("the server sent an invalidation that the protocol does not allow here")
 	case len(push.GetNotices()) > 0:
+		for _, n := range push.GetNotices() {
+			conn.ahead.invalidate(n.Inode())
+		}
 		conn.notices <- push.GetNotices()
 	case push.GetOffer():
 		signal(conn.offers)

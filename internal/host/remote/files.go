@@ -16,6 +16,7 @@ type file struct {
 	number   uint64
 	ino      vfs.Ino
 	writable bool
+	wasAhead bool // it was opened ahead
 	born     *wire.Time
 	era      atomic.Int64 // the disk's era at the file's last successful request
 	stale    atomic.Bool  // it could not be opened again, so no server knows its number

@@ -23,6 +23,9 @@ func (s *session) answerLocally(conn *connection, c *call) error {
 	if vfs.IsVirtual(at.Inode()) || at.Inode() == vfs.Root && at.Text() == vfs.DotDir {
 		return errNotLocal
 	}
+	if d == nil && s.answerAhead(conn, c) {
+		return nil
+	}
 	switch op := r.GetOp(); {
 	case op == wire.Op_OP_READ:
 		return s.readByAddress(conn, d, c)

@@ -131,6 +131,7 @@ func (s *session) ReadDirPage(dir vfs.Ino, after vfs.Cookie, limit int, withAttr
 		}
 	}
 	s.cache.note(told...)
+	s.noteListing(page)
 	page.Parent = vfs.Ino(c.reply.GetCount())
 	return page, nil
 }

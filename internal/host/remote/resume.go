@@ -152,6 +152,7 @@ func (s *session) connect(ctx context.Context, resume bool) (*connection, error)
 	err = s.hello(conn, resume)
 	if err == nil {
 		s.tasks.Go(func() { s.renew(conn) })
+		s.tasks.Go(func() { s.closeInBackground(conn) })
 		go s.cache.follow(conn) // Close does not wait for this, since it may be waiting for the kernel.
 		err = s.resume(conn)
 	}

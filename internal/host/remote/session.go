@@ -111,6 +111,7 @@ type session struct {
 	blank     bool
 	cacheTime time.Duration
 	cache     *cache
+	walk      walk
 	ended     context.Context // cancelled, with the reason, when the session fails or is closed
 	end       context.CancelCauseFunc
 	tasks     sync.WaitGroup

@@ -33,6 +33,8 @@ const (
 	MaxLockWaits = 1024
 	// MaxFiles is the most files that may be open.
 	MaxFiles = 1 << 17
+	// MaxAhead is how many more may be open that no program has, and MaxAheadSize is the largest that is opened ahead.
+	MaxAhead, MaxAheadSize = 1024, 64 << 10
 	// MaxStreamed is the most streamed requests that have not been acknowledged, and MaxStreamedBytes is the most that
 	// their Sizes may total.
 	MaxStreamed, MaxStreamedBytes = 1024, 16 << 20

@@ -75,6 +75,10 @@ const (
 	Op_OP_READ_EXTENTS Op = 38
 	// The reply has the paths of the inodes in the request.
 	Op_OP_PATHS Op = 39
+	// Opens for reading those of the request's files that are small, and that the server has on its host. The reply lists
+	// them in order, and its payload, of at most count bytes, has their contents.
+	Op_OP_OPEN_AHEAD  Op = 40
+	Op_OP_CLOSE_FILES Op = 41
 	// Changes have a step, and run in order.
 	Op_OP_MAKE         Op = 50
 	Op_OP_CREATE       Op = 51
@@ -131,6 +135,8 @@ var (
 		37: "OP_LOCATE",
 		38: "OP_READ_EXTENTS",
 		39: "OP_PATHS",
+		40: "OP_OPEN_AHEAD",
+		41: "OP_CLOSE_FILES",
 		50: "OP_MAKE",
 		51: "OP_CREATE",
 		52: "OP_LINK",
@@ -183,6 +189,8 @@ var (
 		"OP_LOCATE":       37,
 		"OP_READ_EXTENTS": 38,
 		"OP_PATHS":        39,
+		"OP_OPEN_AHEAD":   40,
+		"OP_CLOSE_FILES":  41,
 		"OP_MAKE":         50,
 		"OP_CREATE":       51,
 		"OP_LINK":         52,
@@ -258,6 +266,7 @@ type Request struct {
 	Extents       []*Extent `protobuf:"bytes,22,rep,name=extents,proto3" json:"extents,omitempty"`
 	Mapped        bool      `protobuf:"varint,23,opt,name=mapped,proto3" json:"mapped,omitempty"`
 	Inos          []uint64  `protobuf:"varint,24,rep,packed,name=inos,proto3" json:"inos,omitempty"`
+	Files         []*Handle `protobuf:"bytes,25,rep,name=files,proto3" json:"files,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -460,6 +469,13 @@ func (x *Request) GetInos() []uint64 {
 	return nil
 }
 
+func (x *Request) GetFiles() []*Handle {
+	if x != nil {
+		return x.Files
+	}
+	return nil
+}
+
 // Path is one of an inode's paths, and the directory that holds that name.
 type Path struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -624,6 +640,7 @@ type Reply struct {
 	Progress *Progress `protobuf:"bytes,18,opt,name=progress,proto3" json:"progress,omitempty"`
 	Demand   *Demand   `protobuf:"bytes,19,opt,name=demand,proto3" json:"demand,omitempty"`
 	Paths    []*Path   `protobuf:"bytes,30,rep,name=paths,proto3" json:"paths,omitempty"`
+	Files    []*Handle `protobuf:"bytes,31,rep,name=files,proto3" json:"files,omitempty"`
 	Key      []byte    `protobuf:"bytes,20,opt,name=key,proto3" json:"key,omitempty"`
 	Extents  []*Extent `protobuf:"bytes,21,rep,name=extents,proto3" json:"extents,omitempty"`
 	// Set by LOCATE if that part of the file can only be read.
@@ -802,6 +819,13 @@ func (x *Reply) GetDemand() *Demand {
 func (x *Reply) GetPaths() []*Path {
 	if x != nil {
 		return x.Paths
+	}
+	return nil
+}
+
+func (x *Reply) GetFiles() []*Handle {
+	if x != nil {
+		return x.Files
 	}
 	return nil
 }
@@ -1391,12 +1415,14 @@ func (x *Step) GetOthers() uint64 {
 }
 
 type Handle struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Number        uint64                 `protobuf:"varint,1,opt,name=number,proto3" json:"number,omitempty"`
-	Ino           uint64                 `protobuf:"varint,2,opt,name=ino,proto3" json:"ino,omitempty"`
-	Writable      bool                   `protobuf:"varint,3,opt,name=writable,proto3" json:"writable,omitempty"`
-	Born          *Time                  `protobuf:"bytes,4,opt,name=born,proto3" json:"born,omitempty"`
-	Era           int64                  `protobuf:"varint,5,opt,name=era,proto3" json:"era,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Number   uint64                 `protobuf:"varint,1,opt,name=number,proto3" json:"number,omitempty"`
+	Ino      uint64                 `protobuf:"varint,2,opt,name=ino,proto3" json:"ino,omitempty"`
+	Writable bool                   `protobuf:"varint,3,opt,name=writable,proto3" json:"writable,omitempty"`
+	Born     *Time                  `protobuf:"bytes,4,opt,name=born,proto3" json:"born,omitempty"`
+	Era      int64                  `protobuf:"varint,5,opt,name=era,proto3" json:"era,omitempty"`
+	// Set in the reply to OPEN_AHEAD.
+	Size          int64 `protobuf:"varint,6,opt,name=size,proto3" json:"size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1462,6 +1488,13 @@ func (x *Handle) GetBorn() *Time {
 func (x *Handle) GetEra() int64 {
 	if x != nil {
 		return x.Era
+	}
+	return 0
+}
+
+func (x *Handle) GetSize() int64 {
+	if x != nil {
+		return x.Size
 	}
 	return 0
 }
@@ -2137,7 +2170,7 @@ var File_internal_protocol_wire_wire_proto protoreflect.FileDescriptor
 
 const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\n" +
-	"!internal/protocol/wire/wire.proto\x12\x0ecoppice.remote\"\xa9\x06\n" +
+	"!internal/protocol/wire/wire.proto\x12\x0ecoppice.remote\"\xd7\x06\n" +
 	"\aRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\"\n" +
 	"\x02op\x18\x02 \x01(\x0e2\x12.coppice.remote.OpR\x02op\x12%\n" +
@@ -2164,7 +2197,8 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\x03key\x18\x15 \x01(\fR\x03key\x120\n" +
 	"\aextents\x18\x16 \x03(\v2\x16.coppice.remote.ExtentR\aextents\x12\x16\n" +
 	"\x06mapped\x18\x17 \x01(\bR\x06mapped\x12\x12\n" +
-	"\x04inos\x18\x18 \x03(\x04R\x04inos\">\n" +
+	"\x04inos\x18\x18 \x03(\x04R\x04inos\x12,\n" +
+	"\x05files\x18\x19 \x03(\v2\x16.coppice.remote.HandleR\x05files\">\n" +
 	"\x04Path\x12\x10\n" +
 	"\x03ino\x18\x01 \x01(\x04R\x03ino\x12\x10\n" +
 	"\x03dir\x18\x02 \x01(\x04R\x03dir\x12\x12\n" +
@@ -2173,7 +2207,7 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\x03ino\x18\x01 \x01(\x04R\x03ino\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\x12\x16\n" +
 	"\x06handle\x18\x03 \x01(\x04R\x06handle\x12\x16\n" +
-	"\x06offset\x18\x04 \x01(\x03R\x06offset\"\xdd\a\n" +
+	"\x06offset\x18\x04 \x01(\x03R\x06offset\"\x8b\b\n" +
 	"\x05Reply\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12+\n" +
 	"\x05error\x18\x02 \x01(\v2\x15.coppice.remote.ErrorR\x05error\x12(\n" +
@@ -2195,7 +2229,8 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\x05grant\x18\x11 \x01(\v2\x15.coppice.remote.GrantR\x05grant\x124\n" +
 	"\bprogress\x18\x12 \x01(\v2\x18.coppice.remote.ProgressR\bprogress\x12.\n" +
 	"\x06demand\x18\x13 \x01(\v2\x16.coppice.remote.DemandR\x06demand\x12*\n" +
-	"\x05paths\x18\x1e \x03(\v2\x14.coppice.remote.PathR\x05paths\x12\x10\n" +
+	"\x05paths\x18\x1e \x03(\v2\x14.coppice.remote.PathR\x05paths\x12,\n" +
+	"\x05files\x18\x1f \x03(\v2\x16.coppice.remote.HandleR\x05files\x12\x10\n" +
 	"\x03key\x18\x14 \x01(\fR\x03key\x120\n" +
 	"\aextents\x18\x15 \x03(\v2\x16.coppice.remote.ExtentR\aextents\x12!\n" +
 	"\fno_addresses\x18\x16 \x01(\bR\vnoAddresses\x12\x18\n" +
@@ -2250,13 +2285,14 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\aawaited\x18\x02 \x01(\x04R\aawaited\x12\x16\n" +
 	"\x06replay\x18\x03 \x01(\bR\x06replay\x12\x1b\n" +
 	"\tunix_nano\x18\x04 \x01(\x03R\bunixNano\x12\x16\n" +
-	"\x06others\x18\x05 \x01(\x04R\x06others\"\x8a\x01\n" +
+	"\x06others\x18\x05 \x01(\x04R\x06others\"\x9e\x01\n" +
 	"\x06Handle\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x04R\x06number\x12\x10\n" +
 	"\x03ino\x18\x02 \x01(\x04R\x03ino\x12\x1a\n" +
 	"\bwritable\x18\x03 \x01(\bR\bwritable\x12(\n" +
 	"\x04born\x18\x04 \x01(\v2\x14.coppice.remote.TimeR\x04born\x12\x10\n" +
-	"\x03era\x18\x05 \x01(\x03R\x03era\"S\n" +
+	"\x03era\x18\x05 \x01(\x03R\x03era\x12\x12\n" +
+	"\x04size\x18\x06 \x01(\x03R\x04size\"S\n" +
 	"\x05Error\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\rR\x04kind\x12\x18\n" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12\x1c\n" +
@@ -2317,7 +2353,7 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\x05Usage\x12\x12\n" +
 	"\x04used\x18\x01 \x01(\x03R\x04used\x12\x12\n" +
 	"\x04free\x18\x02 \x01(\x03R\x04free\x12\x16\n" +
-	"\x06inodes\x18\x03 \x01(\x03R\x06inodes*\x94\x06\n" +
+	"\x06inodes\x18\x03 \x01(\x03R\x06inodes*\xbb\x06\n" +
 	"\x02Op\x12\x12\n" +
 	"\x0eOP_UNSPECIFIED\x10\x00\x12\f\n" +
 	"\bOP_HELLO\x10\x01\x12\x0f\n" +
@@ -2361,7 +2397,9 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\fOP_READ_KEYS\x10$\x12\r\n" +
 	"\tOP_LOCATE\x10%\x12\x13\n" +
 	"\x0fOP_READ_EXTENTS\x10&\x12\f\n" +
-	"\bOP_PATHS\x10'\x12\v\n" +
+	"\bOP_PATHS\x10'\x12\x11\n" +
+	"\rOP_OPEN_AHEAD\x10(\x12\x12\n" +
+	"\x0eOP_CLOSE_FILES\x10)\x12\v\n" +
 	"\aOP_MAKE\x102\x12\r\n" +
 	"\tOP_CREATE\x103\x12\v\n" +
 	"\aOP_LINK\x104\x12\r\n" +
@@ -2427,34 +2465,36 @@ var file_internal_protocol_wire_wire_proto_depIdxs = []int32{
 	12, // 8: coppice.remote.Request.reopen:type_name -> coppice.remote.Handle
 	13, // 9: coppice.remote.Request.failure:type_name -> coppice.remote.Error
 	5,  // 10: coppice.remote.Request.extents:type_name -> coppice.remote.Extent
-	13, // 11: coppice.remote.Reply.error:type_name -> coppice.remote.Error
-	15, // 12: coppice.remote.Reply.attr:type_name -> coppice.remote.Attr
-	11, // 13: coppice.remote.Reply.step:type_name -> coppice.remote.Step
-	19, // 14: coppice.remote.Reply.lock:type_name -> coppice.remote.Lock
-	20, // 15: coppice.remote.Reply.usage:type_name -> coppice.remote.Usage
-	10, // 16: coppice.remote.Reply.welcome:type_name -> coppice.remote.Welcome
-	18, // 17: coppice.remote.Reply.entries:type_name -> coppice.remote.Entry
-	3,  // 18: coppice.remote.Reply.notices:type_name -> coppice.remote.Place
-	6,  // 19: coppice.remote.Reply.grant:type_name -> coppice.remote.Grant
-	7,  // 20: coppice.remote.Reply.progress:type_name -> coppice.remote.Progress
-	8,  // 21: coppice.remote.Reply.demand:type_name -> coppice.remote.Demand
-	2,  // 22: coppice.remote.Reply.paths:type_name -> coppice.remote.Path
-	5,  // 23: coppice.remote.Reply.extents:type_name -> coppice.remote.Extent
-	21, // 24: coppice.remote.Reply.scopes:type_name -> coppice.remote.Reply.ScopesEntry
-	22, // 25: coppice.remote.Welcome.results:type_name -> coppice.remote.Welcome.ResultsEntry
-	14, // 26: coppice.remote.Handle.born:type_name -> coppice.remote.Time
-	14, // 27: coppice.remote.Attr.accessed:type_name -> coppice.remote.Time
-	14, // 28: coppice.remote.Attr.modified:type_name -> coppice.remote.Time
-	14, // 29: coppice.remote.Attr.changed:type_name -> coppice.remote.Time
-	14, // 30: coppice.remote.Attr.born:type_name -> coppice.remote.Time
-	14, // 31: coppice.remote.AttrChange.accessed:type_name -> coppice.remote.Time
-	14, // 32: coppice.remote.AttrChange.modified:type_name -> coppice.remote.Time
-	15, // 33: coppice.remote.Entry.attr:type_name -> coppice.remote.Attr
-	34, // [34:34] is the sub-list for method output_type
-	34, // [34:34] is the sub-list for method input_type
-	34, // [34:34] is the sub-list for extension type_name
-	34, // [34:34] is the sub-list for extension extendee
-	0,  // [0:34] is the sub-list for field type_name
+	12, // 11: coppice.remote.Request.files:type_name -> coppice.remote.Handle
+	13, // 12: coppice.remote.Reply.error:type_name -> coppice.remote.Error
+	15, // 13: coppice.remote.Reply.attr:type_name -> coppice.remote.Attr
+	11, // 14: coppice.remote.Reply.step:type_name -> coppice.remote.Step
+	19, // 15: coppice.remote.Reply.lock:type_name -> coppice.remote.Lock
+	20, // 16: coppice.remote.Reply.usage:type_name -> coppice.remote.Usage
+	10, // 17: coppice.remote.Reply.welcome:type_name -> coppice.remote.Welcome
+	18, // 18: coppice.remote.Reply.entries:type_name -> coppice.remote.Entry
+	3,  // 19: coppice.remote.Reply.notices:type_name -> coppice.remote.Place
+	6,  // 20: coppice.remote.Reply.grant:type_name -> coppice.remote.Grant
+	7,  // 21: coppice.remote.Reply.progress:type_name -> coppice.remote.Progress
+	8,  // 22: coppice.remote.Reply.demand:type_name -> coppice.remote.Demand
+	2,  // 23: coppice.remote.Reply.paths:type_name -> coppice.remote.Path
+	12, // 24: coppice.remote.Reply.files:type_name -> coppice.remote.Handle
+	5,  // 25: coppice.remote.Reply.extents:type_name -> coppice.remote.Extent
+	21, // 26: coppice.remote.Reply.scopes:type_name -> coppice.remote.Reply.ScopesEntry
+	22, // 27: coppice.remote.Welcome.results:type_name -> coppice.remote.Welcome.ResultsEntry
+	14, // 28: coppice.remote.Handle.born:type_name -> coppice.remote.Time
+	14, // 29: coppice.remote.Attr.accessed:type_name -> coppice.remote.Time
+	14, // 30: coppice.remote.Attr.modified:type_name -> coppice.remote.Time
+	14, // 31: coppice.remote.Attr.changed:type_name -> coppice.remote.Time
+	14, // 32: coppice.remote.Attr.born:type_name -> coppice.remote.Time
+	14, // 33: coppice.remote.AttrChange.accessed:type_name -> coppice.remote.Time
+	14, // 34: coppice.remote.AttrChange.modified:type_name -> coppice.remote.Time
+	15, // 35: coppice.remote.Entry.attr:type_name -> coppice.remote.Attr
+	36, // [36:36] is the sub-list for method output_type
+	36, // [36:36] is the sub-list for method input_type
+	36, // [36:36] is the sub-list for extension type_name
+	36, // [36:36] is the sub-list for extension extendee
+	0,  // [0:36] is the sub-list for field type_name
 }
 
 func init() { file_internal_protocol_wire_wire_proto_init() }

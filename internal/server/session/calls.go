@@ -29,7 +29,7 @@ func (c *connection) call(r request) {
 		n = extentBytes(r)
 	}
 	switch {
-	case r.GetOp() != wire.Op_OP_READ && r.GetOp() != wire.Op_OP_READ_EXTENTS:
+	case !readsData(r.GetOp()):
 		payload, err = c.callSession(lease, r, reply)
 	case n < 0 || n > wire.MaxPayload:
 		err = invalid("cannot read %d bytes in one request", n)
@@ -46,10 +46,17 @@ func (c *connection) call(r request) {
 	c.answer(r, reply, payload, err)
 }
 
+func readsData(op wire.Op) bool {
+	return op == wire.Op_OP_READ || op == wire.Op_OP_READ_EXTENTS || op == wire.Op_OP_OPEN_AHEAD
+}
+
 // readData returns the part of p that a read has filled.
 func (c *connection) readData(lease *engine.Lease, r request, reply *wire.Reply, p []byte) ([]byte, error) {
-	if r.GetOp() == wire.Op_OP_READ {
+	switch r.GetOp() {
+	case wire.Op_OP_READ:
 		return c.readFile(r.GetAt(), p)
+	case wire.Op_OP_OPEN_AHEAD:
+		return c.openAhead(lease, r, reply, p)
 	}
 	if err := c.readExtents(lease, r, reply, p); err != nil {
 		return nil, err
@@ -91,6 +98,8 @@ func (c *connection) callSession(lease *engine.Lease, r request, reply *wire.Rep
 		err = lease.Replayed()
 	case wire.Op_OP_REOPEN:
 		err = c.reopen(lease, r.GetReopen(), reply)
+	case wire.Op_OP_CLOSE_FILES:
+		err = c.closeFiles(r.GetFiles())
 	case wire.Op_OP_RESUMED:
 		err = lease.Resumed()
 		reply.Offer = err == nil && lease.MayDelegate()

@@ -24,7 +24,7 @@ func (c *connection) keep(lease *engine.Lease, number uint64, f *engine.File) er
 	lease.Number(f, number)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if number == 0 || c.files[number] != nil || len(c.files) >= wire.MaxFiles {
+	if number == 0 || c.files[number] != nil || len(c.files) >= wire.MaxFiles+wire.MaxAhead {
 		c.end(fmt.Errorf("file %d is open already, or too many files are open", number))
 		return engine.ErrClosed
 	}
