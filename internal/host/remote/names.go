@@ -108,7 +108,17 @@ func (s *session) Lookup(dir vfs.Ino, name string) (vfs.Attr, error) {
 	return attrOf(s.read(wire.Op_OP_LOOKUP, target(dir, name)))
 }
 
+// listingEnd is the last entry of a directory on a linked disk. A kernel always asks what follows that, and the answer
+// stays empty: no entry is ever added at the end of a listing, and such a disk cannot be rolled back.
+type listingEnd struct {
+	dir  vfs.Ino
+	last vfs.Cookie
+}
+
 func (s *session) ReadDirPage(dir vfs.Ino, after vfs.Cookie, limit int, withAttrs bool) (page vfs.DirPage, err error) {
+	if end := s.listingEnd.Load(); end != nil && *end == (listingEnd{dir, after}) && s.ended.Err() == nil {
+		return page, nil
+	}
 	c := &call{request: &wire.Request{
 		Op: wire.Op_OP_READ_DIR, At: &wire.Place{Ino: uint64(dir), Offset: int64(after)}, Count: int64(limit),
 		WithAttrs: withAttrs,
@@ -132,6 +142,9 @@ func (s *session) ReadDirPage(dir vfs.Ino, after vfs.Cookie, limit int, withAttr
 	}
 	s.cache.note(told...)
 	s.noteListing(page)
+	if n := len(page.Entries); s.cacheTime > 0 && 0 < n && n < c.request.Entries() && !vfs.IsVirtual(dir) {
+		s.listingEnd.Store(&listingEnd{dir, page.Entries[n-1].Cookie})
+	}
 	page.Parent = vfs.Ino(c.reply.GetCount())
 	return page, nil
 }

@@ -111,12 +111,14 @@ type session struct {
 	blank     bool
 	cacheTime time.Duration
 	cache     *cache
-	walk      walk
 	ended     context.Context // cancelled, with the reason, when the session fails or is closed
 	end       context.CancelCauseFunc
 	tasks     sync.WaitGroup
 	leaving   atomic.Bool  // set once Close says goodbye, after which a lost connection is not logged
 	skew      atomic.Int64 // what must be added to this machine's clock, in nanoseconds
+
+	walk       walk
+	listingEnd atomic.Pointer[listingEnd] // the latest that a page has reached
 
 	hostCache      *hostcache.Cache
 	leaveHostCache func()
