@@ -210,7 +210,7 @@ func (l *lease) finish(change *record.LeaseChange, reason error) error {
 		return err
 	}
 	l.lastWrite.Store(place)
-	l.session.NoteRemoteEnding(howEnded(reason))
+	l.session.NoteRemoteEnding(howEnded(reason), l.standing() == record.Standing_STANDING_LAPSED)
 	l.stop(reason, locks)
 	return nil
 }

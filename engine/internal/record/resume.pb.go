@@ -100,7 +100,10 @@ type Resume struct {
 	// Set while an entry that has expired waits for the clients of an earlier run. Format 2.
 	Absence *Absence `protobuf:"bytes,60,opt,name=absence,proto3" json:"absence,omitempty"`
 	// Only the default tenant has this: the seconds for which the store has served while it awaited a client. Format 2.
-	AbsenceClock  uint64 `protobuf:"varint,61,opt,name=absence_clock,json=absenceClock,proto3" json:"absence_clock,omitempty"`
+	AbsenceClock uint64 `protobuf:"varint,61,opt,name=absence_clock,json=absenceClock,proto3" json:"absence_clock,omitempty"`
+	// The endings in `last` that may yet be taken back, oldest first, and what `last` was before them. Format 2.
+	Lapses        []*Lapse `protobuf:"bytes,62,rep,name=lapses,proto3" json:"lapses,omitempty"`
+	BeforeLapses  *Ending  `protobuf:"bytes,63,opt,name=before_lapses,json=beforeLapses,proto3" json:"before_lapses,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -212,6 +215,81 @@ func (x *Resume) GetAbsenceClock() uint64 {
 	return 0
 }
 
+func (x *Resume) GetLapses() []*Lapse {
+	if x != nil {
+		return x.Lapses
+	}
+	return nil
+}
+
+func (x *Resume) GetBeforeLapses() *Ending {
+	if x != nil {
+		return x.BeforeLapses
+	}
+	return nil
+}
+
+// Lapse is the ending of a writer whose lease has expired, and whose client may still come back.
+type Lapse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Lease         uint64                 `protobuf:"fixed64,1,opt,name=lease,proto3" json:"lease,omitempty"`
+	Writer        uint64                 `protobuf:"varint,2,opt,name=writer,proto3" json:"writer,omitempty"`
+	Ending        *Ending                `protobuf:"bytes,3,opt,name=ending,proto3" json:"ending,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Lapse) Reset() {
+	*x = Lapse{}
+	mi := &file_engine_internal_record_resume_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Lapse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Lapse) ProtoMessage() {}
+
+func (x *Lapse) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_resume_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Lapse.ProtoReflect.Descriptor instead.
+func (*Lapse) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Lapse) GetLease() uint64 {
+	if x != nil {
+		return x.Lease
+	}
+	return 0
+}
+
+func (x *Lapse) GetWriter() uint64 {
+	if x != nil {
+		return x.Writer
+	}
+	return 0
+}
+
+func (x *Lapse) GetEnding() *Ending {
+	if x != nil {
+		return x.Ending
+	}
+	return nil
+}
+
 // Absence is a wait for a client to come back, which goes on from one start to the next.
 type Absence struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -225,7 +303,7 @@ type Absence struct {
 
 func (x *Absence) Reset() {
 	*x = Absence{}
-	mi := &file_engine_internal_record_resume_proto_msgTypes[1]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -237,7 +315,7 @@ func (x *Absence) String() string {
 func (*Absence) ProtoMessage() {}
 
 func (x *Absence) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_resume_proto_msgTypes[1]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -250,7 +328,7 @@ func (x *Absence) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Absence.ProtoReflect.Descriptor instead.
 func (*Absence) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{1}
+	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Absence) GetSince() uint64 {
@@ -287,7 +365,7 @@ type Writer struct {
 
 func (x *Writer) Reset() {
 	*x = Writer{}
-	mi := &file_engine_internal_record_resume_proto_msgTypes[2]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -299,7 +377,7 @@ func (x *Writer) String() string {
 func (*Writer) ProtoMessage() {}
 
 func (x *Writer) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_resume_proto_msgTypes[2]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -312,7 +390,7 @@ func (x *Writer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Writer.ProtoReflect.Descriptor instead.
 func (*Writer) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{2}
+	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Writer) GetId() uint64 {
@@ -384,7 +462,7 @@ type Ending struct {
 
 func (x *Ending) Reset() {
 	*x = Ending{}
-	mi := &file_engine_internal_record_resume_proto_msgTypes[3]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -396,7 +474,7 @@ func (x *Ending) String() string {
 func (*Ending) ProtoMessage() {}
 
 func (x *Ending) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_resume_proto_msgTypes[3]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -409,7 +487,7 @@ func (x *Ending) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ending.ProtoReflect.Descriptor instead.
 func (*Ending) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{3}
+	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Ending) GetEvent() uint64 {
@@ -486,7 +564,7 @@ type OpenFile struct {
 
 func (x *OpenFile) Reset() {
 	*x = OpenFile{}
-	mi := &file_engine_internal_record_resume_proto_msgTypes[4]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -498,7 +576,7 @@ func (x *OpenFile) String() string {
 func (*OpenFile) ProtoMessage() {}
 
 func (x *OpenFile) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_resume_proto_msgTypes[4]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -511,7 +589,7 @@ func (x *OpenFile) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenFile.ProtoReflect.Descriptor instead.
 func (*OpenFile) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{4}
+	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *OpenFile) GetInode() uint64 {
@@ -543,7 +621,7 @@ type Break struct {
 
 func (x *Break) Reset() {
 	*x = Break{}
-	mi := &file_engine_internal_record_resume_proto_msgTypes[5]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -555,7 +633,7 @@ func (x *Break) String() string {
 func (*Break) ProtoMessage() {}
 
 func (x *Break) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_resume_proto_msgTypes[5]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -568,7 +646,7 @@ func (x *Break) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Break.ProtoReflect.Descriptor instead.
 func (*Break) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{5}
+	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Break) GetEnding() *Ending {
@@ -618,7 +696,7 @@ type Try struct {
 
 func (x *Try) Reset() {
 	*x = Try{}
-	mi := &file_engine_internal_record_resume_proto_msgTypes[6]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -630,7 +708,7 @@ func (x *Try) String() string {
 func (*Try) ProtoMessage() {}
 
 func (x *Try) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_resume_proto_msgTypes[6]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -643,7 +721,7 @@ func (x *Try) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Try.ProtoReflect.Descriptor instead.
 func (*Try) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{6}
+	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Try) GetId() uint64 {
@@ -747,16 +825,19 @@ type ResumeChange struct {
 	Break   *Break `protobuf:"bytes,9,opt,name=break,proto3" json:"break,omitempty"`
 	Visited bool   `protobuf:"varint,10,opt,name=visited,proto3" json:"visited,omitempty"`
 	// An absence begins, or ends.
-	Absence       *Absence `protobuf:"bytes,60,opt,name=absence,proto3" json:"absence,omitempty"`
-	Returned      bool     `protobuf:"varint,61,opt,name=returned,proto3" json:"returned,omitempty"`
-	AbsenceClock  uint64   `protobuf:"varint,62,opt,name=absence_clock,json=absenceClock,proto3" json:"absence_clock,omitempty"`
+	Absence      *Absence `protobuf:"bytes,60,opt,name=absence,proto3" json:"absence,omitempty"`
+	Returned     bool     `protobuf:"varint,61,opt,name=returned,proto3" json:"returned,omitempty"`
+	AbsenceClock uint64   `protobuf:"varint,62,opt,name=absence_clock,json=absenceClock,proto3" json:"absence_clock,omitempty"`
+	// The lease whose expiry the ending is, and one whose client has come back with nothing lost. Format 2.
+	Lapsed        uint64 `protobuf:"fixed64,63,opt,name=lapsed,proto3" json:"lapsed,omitempty"`
+	Recovered     uint64 `protobuf:"fixed64,64,opt,name=recovered,proto3" json:"recovered,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ResumeChange) Reset() {
 	*x = ResumeChange{}
-	mi := &file_engine_internal_record_resume_proto_msgTypes[7]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -768,7 +849,7 @@ func (x *ResumeChange) String() string {
 func (*ResumeChange) ProtoMessage() {}
 
 func (x *ResumeChange) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_resume_proto_msgTypes[7]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -781,7 +862,7 @@ func (x *ResumeChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeChange.ProtoReflect.Descriptor instead.
 func (*ResumeChange) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{7}
+	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ResumeChange) GetEntry() uint64 {
@@ -875,11 +956,25 @@ func (x *ResumeChange) GetAbsenceClock() uint64 {
 	return 0
 }
 
+func (x *ResumeChange) GetLapsed() uint64 {
+	if x != nil {
+		return x.Lapsed
+	}
+	return 0
+}
+
+func (x *ResumeChange) GetRecovered() uint64 {
+	if x != nil {
+		return x.Recovered
+	}
+	return 0
+}
+
 var File_engine_internal_record_resume_proto protoreflect.FileDescriptor
 
 const file_engine_internal_record_resume_proto_rawDesc = "" +
 	"\n" +
-	"#engine/internal/record/resume.proto\x12\x0ecoppice.record\"\xef\x03\n" +
+	"#engine/internal/record/resume.proto\x12\x0ecoppice.record\"\xdb\x04\n" +
 	"\x06Resume\x12\x16\n" +
 	"\x06events\x18\x01 \x01(\x04R\x06events\x12*\n" +
 	"\x11written_unix_nano\x18\x02 \x01(\x03R\x0fwrittenUnixNano\x120\n" +
@@ -892,7 +987,13 @@ const file_engine_internal_record_resume_proto_rawDesc = "" +
 	"last_break\x18\b \x01(\v2\x15.coppice.record.BreakR\tlastBreak\x12\x18\n" +
 	"\avisited\x18\t \x01(\bR\avisited\x121\n" +
 	"\aabsence\x18< \x01(\v2\x17.coppice.record.AbsenceR\aabsence\x12#\n" +
-	"\rabsence_clock\x18= \x01(\x04R\fabsenceClock\"7\n" +
+	"\rabsence_clock\x18= \x01(\x04R\fabsenceClock\x12-\n" +
+	"\x06lapses\x18> \x03(\v2\x15.coppice.record.LapseR\x06lapses\x12;\n" +
+	"\rbefore_lapses\x18? \x01(\v2\x16.coppice.record.EndingR\fbeforeLapses\"e\n" +
+	"\x05Lapse\x12\x14\n" +
+	"\x05lease\x18\x01 \x01(\x06R\x05lease\x12\x16\n" +
+	"\x06writer\x18\x02 \x01(\x04R\x06writer\x12.\n" +
+	"\x06ending\x18\x03 \x01(\v2\x16.coppice.record.EndingR\x06ending\"7\n" +
 	"\aAbsence\x12\x14\n" +
 	"\x05since\x18\x01 \x01(\x04R\x05since\x12\x16\n" +
 	"\x06breaks\x18\x02 \x01(\x04R\x06breaks\"\xcb\x01\n" +
@@ -935,7 +1036,7 @@ const file_engine_internal_record_resume_proto_rawDesc = "" +
 	"\vrolled_back\x18\n" +
 	" \x01(\bR\n" +
 	"rolledBack\x12\x14\n" +
-	"\x05after\x18\v \x01(\x04R\x05after\"\xc2\x03\n" +
+	"\x05after\x18\v \x01(\x04R\x05after\"\xf8\x03\n" +
 	"\fResumeChange\x12\x14\n" +
 	"\x05entry\x18\x01 \x01(\x04R\x05entry\x12.\n" +
 	"\x06begins\x18\x02 \x01(\v2\x16.coppice.record.WriterR\x06begins\x12\x16\n" +
@@ -950,7 +1051,9 @@ const file_engine_internal_record_resume_proto_rawDesc = "" +
 	" \x01(\bR\avisited\x121\n" +
 	"\aabsence\x18< \x01(\v2\x17.coppice.record.AbsenceR\aabsence\x12\x1a\n" +
 	"\breturned\x18= \x01(\bR\breturned\x12#\n" +
-	"\rabsence_clock\x18> \x01(\x04R\fabsenceClock*o\n" +
+	"\rabsence_clock\x18> \x01(\x04R\fabsenceClock\x12\x16\n" +
+	"\x06lapsed\x18? \x01(\x06R\x06lapsed\x12\x1c\n" +
+	"\trecovered\x18@ \x01(\x06R\trecovered*o\n" +
 	"\x03How\x12\x13\n" +
 	"\x0fHOW_UNSPECIFIED\x10\x00\x12\r\n" +
 	"\tHOW_CLEAN\x10\x01\x12\x13\n" +
@@ -973,39 +1076,43 @@ func file_engine_internal_record_resume_proto_rawDescGZIP() []byte {
 }
 
 var file_engine_internal_record_resume_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_engine_internal_record_resume_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_engine_internal_record_resume_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_engine_internal_record_resume_proto_goTypes = []any{
 	(How)(0),             // 0: coppice.record.How
 	(*Resume)(nil),       // 1: coppice.record.Resume
-	(*Absence)(nil),      // 2: coppice.record.Absence
-	(*Writer)(nil),       // 3: coppice.record.Writer
-	(*Ending)(nil),       // 4: coppice.record.Ending
-	(*OpenFile)(nil),     // 5: coppice.record.OpenFile
-	(*Break)(nil),        // 6: coppice.record.Break
-	(*Try)(nil),          // 7: coppice.record.Try
-	(*ResumeChange)(nil), // 8: coppice.record.ResumeChange
+	(*Lapse)(nil),        // 2: coppice.record.Lapse
+	(*Absence)(nil),      // 3: coppice.record.Absence
+	(*Writer)(nil),       // 4: coppice.record.Writer
+	(*Ending)(nil),       // 5: coppice.record.Ending
+	(*OpenFile)(nil),     // 6: coppice.record.OpenFile
+	(*Break)(nil),        // 7: coppice.record.Break
+	(*Try)(nil),          // 8: coppice.record.Try
+	(*ResumeChange)(nil), // 9: coppice.record.ResumeChange
 }
 var file_engine_internal_record_resume_proto_depIdxs = []int32{
-	3,  // 0: coppice.record.Resume.writers:type_name -> coppice.record.Writer
-	4,  // 1: coppice.record.Resume.last:type_name -> coppice.record.Ending
-	7,  // 2: coppice.record.Resume.running:type_name -> coppice.record.Try
-	7,  // 3: coppice.record.Resume.last_try:type_name -> coppice.record.Try
-	7,  // 4: coppice.record.Resume.interrupted_try:type_name -> coppice.record.Try
-	6,  // 5: coppice.record.Resume.last_break:type_name -> coppice.record.Break
-	2,  // 6: coppice.record.Resume.absence:type_name -> coppice.record.Absence
-	0,  // 7: coppice.record.Ending.how:type_name -> coppice.record.How
-	5,  // 8: coppice.record.Ending.open:type_name -> coppice.record.OpenFile
-	4,  // 9: coppice.record.Break.ending:type_name -> coppice.record.Ending
-	3,  // 10: coppice.record.ResumeChange.begins:type_name -> coppice.record.Writer
-	4,  // 11: coppice.record.ResumeChange.ending:type_name -> coppice.record.Ending
-	7,  // 12: coppice.record.ResumeChange.try:type_name -> coppice.record.Try
-	6,  // 13: coppice.record.ResumeChange.break:type_name -> coppice.record.Break
-	2,  // 14: coppice.record.ResumeChange.absence:type_name -> coppice.record.Absence
-	15, // [15:15] is the sub-list for method output_type
-	15, // [15:15] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	4,  // 0: coppice.record.Resume.writers:type_name -> coppice.record.Writer
+	5,  // 1: coppice.record.Resume.last:type_name -> coppice.record.Ending
+	8,  // 2: coppice.record.Resume.running:type_name -> coppice.record.Try
+	8,  // 3: coppice.record.Resume.last_try:type_name -> coppice.record.Try
+	8,  // 4: coppice.record.Resume.interrupted_try:type_name -> coppice.record.Try
+	7,  // 5: coppice.record.Resume.last_break:type_name -> coppice.record.Break
+	3,  // 6: coppice.record.Resume.absence:type_name -> coppice.record.Absence
+	2,  // 7: coppice.record.Resume.lapses:type_name -> coppice.record.Lapse
+	5,  // 8: coppice.record.Resume.before_lapses:type_name -> coppice.record.Ending
+	5,  // 9: coppice.record.Lapse.ending:type_name -> coppice.record.Ending
+	0,  // 10: coppice.record.Ending.how:type_name -> coppice.record.How
+	6,  // 11: coppice.record.Ending.open:type_name -> coppice.record.OpenFile
+	5,  // 12: coppice.record.Break.ending:type_name -> coppice.record.Ending
+	4,  // 13: coppice.record.ResumeChange.begins:type_name -> coppice.record.Writer
+	5,  // 14: coppice.record.ResumeChange.ending:type_name -> coppice.record.Ending
+	8,  // 15: coppice.record.ResumeChange.try:type_name -> coppice.record.Try
+	7,  // 16: coppice.record.ResumeChange.break:type_name -> coppice.record.Break
+	3,  // 17: coppice.record.ResumeChange.absence:type_name -> coppice.record.Absence
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_resume_proto_init() }
@@ -1019,7 +1126,7 @@ func file_engine_internal_record_resume_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_resume_proto_rawDesc), len(file_engine_internal_record_resume_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   8,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

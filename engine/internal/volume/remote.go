@@ -82,6 +82,7 @@ func (s *Session) Reconnected() {
 	for _, ino := range slices.Clone(v.findWriter(s.writerID).GetOpen()) {
 		s.noteOpenFile(vfs.Ino(ino))
 	}
+	s.noteRecovery()
 	delete(v.reconnecting, s)
 	v.MarkUnswept()
 }

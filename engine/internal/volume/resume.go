@@ -71,7 +71,11 @@ func (v *Volume) ApplyResume(change *record.ResumeChange) {
 		applyOpenFile(w, change)
 	}
 	if change.GetEnding() != nil {
+		rememberLapse(r, change)
 		applyEnding(r, change.GetEnds(), change.GetEnding())
+	}
+	if lease := change.GetRecovered(); lease != 0 {
+		withdrawLapse(r, lease)
 	}
 	if try != nil {
 		applyTry(r, try)

@@ -71,8 +71,8 @@ func (s *Session) noteEnding(how record.How) {
 	}
 }
 
-// NoteRemoteEnding records how the lease of a remote session has ended.
-func (s *Session) NoteRemoteEnding(how record.How) {
+// NoteRemoteEnding records how the lease of a remote session has ended. If it has only lapsed, its client may come back.
+func (s *Session) NoteRemoteEnding(how record.How, lapsed bool) {
 	v := s.volume
 	w := v.findRemoteWriter(s.remote.ID())
 	if w == nil {
@@ -86,7 +86,11 @@ func (s *Session) NoteRemoteEnding(how record.How) {
 	case !mayHaveWritesToReplay:
 		survived = max(survived, v.group.Now().Add(-s.remote.Silence()).UnixNano())
 	}
-	v.endWriters([]*record.Writer{w}, how, survived)
+	change := v.endingOf([]*record.Writer{w}, how, survived)
+	if lapsed && v.group.Store.Format() >= lapseFormat {
+		change.Lapsed = s.remote.ID()
+	}
+	v.note(journal.Freeing, change)
 }
 
 // EndWritersOfLastRun records how the sessions ended that a start has found in the resume record, except for those that

@@ -157,8 +157,8 @@ func (s *session) connect(ctx context.Context, resume bool) (*connection, error)
 		err = s.resume(conn)
 	}
 	if _, failed := errors.AsType[final](err); failed {
-		// This spares others the wait for its lease to expire.
-		_, _ = conn.roundTrip(&wire.Request{Op: wire.Op_OP_GOODBYE})
+		// This spares others the wait for its lease to expire. A goodbye would have it reported as clean.
+		_, _ = conn.roundTrip(&wire.Request{Op: wire.Op_OP_ABANDON})
 	}
 	if err != nil {
 		conn.disconnect(err)
