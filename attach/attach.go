@@ -50,6 +50,8 @@ type Options struct {
 	Dir string
 	// Privileged has that mount honour setuid bits and device nodes.
 	Privileged bool
+	// NoExec refuses to run programs from that mount.
+	NoExec bool
 	// Patience is how long a request may wait, for a server or its bucket. The device then fails.
 	Patience time.Duration
 	// CacheDir is the folder of the host cache, which keeps what has been read across restarts. If it is empty, that is

@@ -40,6 +40,9 @@ func (a *Attachment) mountExt4() (err error) {
 	if !a.opts.Privileged {
 		options += ",nosuid,nodev"
 	}
+	if a.opts.NoExec {
+		options += ",noexec"
+	}
 	mounting.Lock()
 	defer mounting.Unlock()
 	if err := mountpoint.Check(a.opts.Dir); err != nil {

@@ -29,6 +29,7 @@ type handoverState struct {
 	Folder        string
 	AskedReadOnly bool
 	Privileged    bool
+	NoExec        bool
 	Patience      time.Duration
 	CacheDir      string
 	CacheSize     int64
@@ -73,6 +74,7 @@ func (a *Attachment) export(ctx context.Context) ([]byte, []*os.File, error) {
 	}
 	state := handoverState{
 		Info: a.info, Folder: a.folder.path, AskedReadOnly: a.opts.ReadOnly, Privileged: a.opts.Privileged,
+		NoExec:   a.opts.NoExec,
 		Patience: a.opts.Patience, ImageIno: a.image.Load(), Size: a.size.Load(), Resized: a.resized.Load(),
 		Ext4: string(a.ext4), Session: session, CacheDir: a.opts.CacheDir, CacheSize: a.opts.CacheSize,
 	}
@@ -158,6 +160,7 @@ func inheritedAttachment(state handoverState, log *slog.Logger) *Attachment {
 		info: state.Info,
 		opts: Options{
 			ReadOnly: state.AskedReadOnly, Dir: state.Info.Dir, Privileged: state.Privileged, Patience: state.Patience,
+			NoExec:   state.NoExec,
 			CacheDir: state.CacheDir, CacheSize: state.CacheSize, Log: log,
 		},
 		folder: &folder{path: state.Folder, lease: state.Session.Lease},

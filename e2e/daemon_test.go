@@ -205,8 +205,10 @@ func TestMountsOfAKilledDaemonFailLoudlyAndCanBeMadeAgain(t *testing.T) {
 
 	t.Log("no write finds the folder beneath while they are replaced")
 	write := s.blocked("until [ -e enough ]; do { : > own/racing; : > far/racing; } 2> /dev/null || true; done")
-	s.sh("coppice mount own own --exclusive; %s mount work far --exclusive; touch enough", s.far)
+	s.sh("coppice mount own own --exclusive --noexec; %s mount work far --exclusive; touch enough", s.far)
 	write()
+	require.Contains(t, s.sh("findmnt -no OPTIONS own"), "nosuid,nodev,noexec,noatime")
+	require.NotContains(t, s.sh("findmnt -no OPTIONS far"), "noexec")
 	require.Equal(t, "kept\nkept\n2", s.sh("cat own/file far/file; grep -c %s/ /proc/mounts", s.dir))
 	require.Equal(t, "crash", s.report("coppice status own --json").LastSession.Ended)
 	s.requireNothingBeneath("own")
@@ -374,21 +376,23 @@ func TestMountMakesWhatFstabLists(t *testing.T) {
 	s := servingFar(t)
 	require.NoError(t, os.WriteFile(s.path("fstab"), fmt.Appendf(nil, `
 work %[1]s/rw coppice server=http://%[2]s,token-file=%[1]s/token,exclusive,patience=5m,_netdev,x-systemd.automount 0 0
-work %[1]s/ro coppice server=http://%[2]s,server=http://%[2]s,token-file=%[1]s/token,ro,nofail 0 0
-vm %[1]s/ext4 coppice data=%[3]s,fs=ext4,noauto 0 0
-work %[1]s/bad coppice server=http://%[2]s,token-file=%[1]s/token,noexec,noauto 0 0
+work %[1]s/ro coppice server=http://%[2]s,server=http://%[2]s,token-file=%[1]s/token,ro,noexec,nofail 0 0
+vm %[1]s/ext4 coppice data=%[3]s,fs=ext4,noexec,noauto 0 0
+work %[1]s/bad coppice server=http://%[2]s,token-file=%[1]s/token,mand,noauto 0 0
 `, s.dir, s.flags[1], s.data), 0o644))
 	require.NoError(t, os.WriteFile(s.path("boot.sh"), []byte(`set -eu
 		mount -t overlay none -o lowerdir=$PWD/sbin:$(realpath /sbin) $(realpath /sbin)
 		mount --all --fstab fstab; mount --all --fstab fstab; mount --fstab fstab ext4
 		trap 'umount rw ro ext4' EXIT
 		echo kept > rw/file; sync rw; cat ro/file; touch ext4/file; grep -c " $PWD/" /proc/mounts
+		cp /bin/true rw; cp /bin/true ext4; sync rw; rw/true; test -f ro/true
+		if ro/true 2> /dev/null || ext4/true 2> /dev/null; then false; fi
 		if touch ro/other 2> /dev/null || mount --fstab fstab bad 2> refusal; then false; fi`), 0o644))
 	s.sh("coppice create vm --block 64M; mkdir rw ro ext4 bad sbin; "+
 		"ln -s %s/coppice sbin/mount.coppice; echo %s > token",
 		binDir, s.token)
 	require.Equal(t, "kept\n3", s.sh("unshare --mount bash boot.sh | grep -v ^Mounted"))
-	require.Contains(t, s.sh("cat refusal"), `"noexec" is not a mount option`)
+	require.Contains(t, s.sh("cat refusal"), `"mand" is not a mount option`)
 	s.sh(`for disk in work vm; do
 		timeout 30 sh -c "until coppice status $disk | grep -q 'ended clean'; do sleep 0.05; done"; done`)
 }

@@ -42,6 +42,7 @@ func TestALateReplayGoesAheadOnlyIfNobodyElseHasChangedTheDisk(t *testing.T) {
 				require.NotErrorIs(t, err, engine.ErrStale)
 			}
 			require.EqualValues(t, 2, h.disk().Inodes)
+			require.Equal(t, engine.EndedCrash, must(h.ResumeReport(t.Context(), "a")).LastSession.Ended)
 		})
 	}
 }
@@ -438,6 +439,42 @@ func TestARemoteSessionOutlastsItsServerAndIsReportedOnceItsClientIsGone(t *test
 		require.NoError(t, f.Close())
 		require.NoError(t, m.Close())
 		require.Equal(t, engine.EndedClean, last().Ended)
+	})
+}
+
+func TestACrashLeavesTheReportOnceEverySilentMountIsBack(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		last := func() engine.LastSession { return must(h.ResumeReport(t.Context(), "a")).LastSession }
+		h.local().Close()
+		before := last()
+		first, second := h.mount(), h.mount()
+		one, two := first.create("one", "x"), second.create("two", "x")
+		first.apart.Store(true)
+		second.apart.Store(true)
+		time.Sleep(pastLease)
+		require.Equal(t, []string{"one", "two"}, last().OpenForWrite)
+		require.NoError(t, h.SyncJournal())
+		h.crash(0)
+
+		first.apart.Store(false)
+		require.NoError(t, one.Sync())
+		require.Equal(t, []any{engine.EndedCrash, []string{"two"}}, []any{last().Ended, last().OpenForWrite})
+		second.apart.Store(false)
+		require.NoError(t, two.Sync())
+		require.Equal(t, before, last())
+		h.crash(0)
+		require.Equal(t, before, last())
+	})
+}
+
+func TestOnlyADisksOnlyWriterIsDescribedAsDelegated(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		h.mount()
+		require.True(t, h.disk().Sessions[0].Delegated)
+		h.mount()
+		for _, s := range h.disk().Sessions {
+			require.False(t, s.Delegated)
+		}
 	})
 }
 

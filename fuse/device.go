@@ -44,8 +44,11 @@ func mountDevice(dir string, opts Options, readOnly bool) (*device, error) {
 	var fd int
 	var err error
 	if os.Geteuid() == 0 {
-		fd, err = mountAsRoot(dir, source, options, opts.Privileged)
+		fd, err = mountAsRoot(dir, source, options, opts.mountFlags())
 	} else {
+		if opts.NoExec {
+			options = append(options, "noexec")
+		}
 		fd, err = mountThroughHelper(dir, source, options)
 	}
 	if err != nil {
@@ -54,13 +57,25 @@ func mountDevice(dir string, opts Options, readOnly bool) (*device, error) {
 	return newDevice(os.NewFile(uintptr(fd), kernel.FUSEDevice)), nil
 }
 
+// mountFlags returns the flags for mount(2).
+func (o Options) mountFlags() uintptr {
+	flags := uintptr(unix.MS_NOATIME)
+	if !o.Privileged {
+		flags |= unix.MS_NOSUID | unix.MS_NODEV
+	}
+	if o.NoExec {
+		flags |= unix.MS_NOEXEC
+	}
+	return flags
+}
+
 // mountAsRoot makes the mount itself, and returns the device's descriptor.
-func mountAsRoot(dir, source string, options []string, privileged bool) (int, error) {
+func mountAsRoot(dir, source string, options []string, flags uintptr) (int, error) {
 	options = append(options, "allow_other", fmt.Sprintf("rootmode=%o", unix.S_IFDIR),
 		fmt.Sprintf("user_id=%d", os.Geteuid()), fmt.Sprintf("group_id=%d", os.Getegid()))
 	if mountpoint.IsDead(dir) {
 		fd, err := withNewDevice(func(option string) error {
-			return mountpoint.Replace(dir, source, append(options, option), privileged)
+			return mountpoint.Replace(dir, source, append(options, option), flags)
 		})
 		if err == nil {
 			return fd, nil
@@ -68,10 +83,6 @@ func mountAsRoot(dir, source string, options []string, privileged bool) (int, er
 	}
 	if _, err := mountpoint.ClearDead(dir); err != nil {
 		return -1, err
-	}
-	flags := uintptr(unix.MS_NOATIME)
-	if !privileged {
-		flags |= unix.MS_NOSUID | unix.MS_NODEV
 	}
 	return withNewDevice(func(option string) error {
 		return unix.Mount(source, dir, "fuse."+mountpoint.Subtype, flags, strings.Join(append(options, option), ","))

@@ -33,6 +33,8 @@ type Options struct {
 	Source string
 	// Privileged honours setuid bits and device nodes, which only root can ask for.
 	Privileged bool
+	// NoExec refuses to run programs from the mount.
+	NoExec bool
 	// OverFiles allows a mount point that is not empty.
 	OverFiles bool
 	// Temporary removes the mount point together with the mount.

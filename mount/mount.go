@@ -27,6 +27,8 @@ type Options struct {
 	Exclusive, Force bool
 	// Privileged honours setuid bits and device nodes, which only root can ask for.
 	Privileged bool
+	// NoExec refuses to run programs from the mount.
+	NoExec bool
 	// Patience is how long calls wait while there is no server, before they fail. The default is a minute.
 	Patience time.Duration
 	// CacheDir is the folder of the host cache, which keeps what has been read across restarts. If it is empty, that is
@@ -45,6 +47,7 @@ func New(ctx context.Context, c *client.Client, ref, dir string, opts Options) (
 	served, err := mountd.Serve(ctx, c, mountd.Spec{
 		Ref: ref, Dir: dir, ReadOnly: opts.ReadOnly, Exclusive: opts.Exclusive, Force: opts.Force,
 		Privileged: opts.Privileged, Patience: opts.Patience, CacheDir: opts.CacheDir, CacheSize: opts.CacheSize,
+		NoExec: opts.NoExec,
 	}, cmp.Or(opts.Log, slog.New(slog.DiscardHandler)))
 	if err != nil {
 		return nil, err

@@ -526,8 +526,10 @@ type Session struct {
 	// For a remote mount, the time since it was last heard from.
 	Silent *durationpb.Duration `protobuf:"bytes,4,opt,name=silent,proto3" json:"silent,omitempty"`
 	// Up to 100 of the session's locks. lock_count is the total.
-	Locks         []*Lock `protobuf:"bytes,5,rep,name=locks,proto3" json:"locks,omitempty"`
-	LockCount     int32   `protobuf:"varint,6,opt,name=lock_count,json=lockCount,proto3" json:"lock_count,omitempty"`
+	Locks     []*Lock `protobuf:"bytes,5,rep,name=locks,proto3" json:"locks,omitempty"`
+	LockCount int32   `protobuf:"varint,6,opt,name=lock_count,json=lockCount,proto3" json:"lock_count,omitempty"`
+	// The disk is delegated to this session, which answers changes before the server has them.
+	Delegated     bool `protobuf:"varint,7,opt,name=delegated,proto3" json:"delegated,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -602,6 +604,13 @@ func (x *Session) GetLockCount() int32 {
 		return x.LockCount
 	}
 	return 0
+}
+
+func (x *Session) GetDelegated() bool {
+	if x != nil {
+		return x.Delegated
+	}
+	return false
 }
 
 type Lock struct {
@@ -3640,7 +3649,9 @@ type Mount struct {
 	// In a response, the tenant whose disk it is.
 	Tenant string `protobuf:"bytes,7,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	// In a request with exclusive, disconnects every other writer. That is not repeated after a restart.
-	Force         bool `protobuf:"varint,8,opt,name=force,proto3" json:"force,omitempty"`
+	Force bool `protobuf:"varint,8,opt,name=force,proto3" json:"force,omitempty"`
+	// Refuses to run programs from the mount.
+	NoExec        bool `protobuf:"varint,9,opt,name=no_exec,json=noExec,proto3" json:"no_exec,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3727,6 +3738,13 @@ func (x *Mount) GetTenant() string {
 func (x *Mount) GetForce() bool {
 	if x != nil {
 		return x.Force
+	}
+	return false
+}
+
+func (x *Mount) GetNoExec() bool {
+	if x != nil {
+		return x.NoExec
 	}
 	return false
 }
@@ -6248,7 +6266,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\n" +
 	"SkippedKey\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\x12\x10\n" +
-	"\x03why\x18\x02 \x01(\tR\x03why\"\xd6\x01\n" +
+	"\x03why\x18\x02 \x01(\tR\x03why\"\xf4\x01\n" +
 	"\aSession\x12\x16\n" +
 	"\x06holder\x18\x01 \x01(\tR\x06holder\x12\x1b\n" +
 	"\tread_only\x18\x02 \x01(\bR\breadOnly\x12\x1c\n" +
@@ -6256,7 +6274,8 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x06silent\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x06silent\x12&\n" +
 	"\x05locks\x18\x05 \x03(\v2\x10.coppice.v1.LockR\x05locks\x12\x1d\n" +
 	"\n" +
-	"lock_count\x18\x06 \x01(\x05R\tlockCount\"\xa4\x01\n" +
+	"lock_count\x18\x06 \x01(\x05R\tlockCount\x12\x1c\n" +
+	"\tdelegated\x18\a \x01(\bR\tdelegated\"\xa4\x01\n" +
 	"\x04Lock\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x14\n" +
 	"\x05inode\x18\x02 \x01(\x04R\x05inode\x12\x1c\n" +
@@ -6500,7 +6519,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05force\x18\x02 \x01(\bR\x05force\"h\n" +
 	"\x10RollbackResponse\x12&\n" +
 	"\x02to\x18\x01 \x01(\v2\x16.coppice.v1.CheckpointR\x02to\x12,\n" +
-	"\x05saved\x18\x02 \x01(\v2\x16.coppice.v1.CheckpointR\x05saved\"\xca\x01\n" +
+	"\x05saved\x18\x02 \x01(\v2\x16.coppice.v1.CheckpointR\x05saved\"\xe3\x01\n" +
 	"\x05Mount\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x10\n" +
 	"\x03dir\x18\x02 \x01(\tR\x03dir\x12\x1b\n" +
@@ -6511,7 +6530,8 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"privileged\x12\x14\n" +
 	"\x05error\x18\x06 \x01(\tR\x05error\x12\x16\n" +
 	"\x06tenant\x18\a \x01(\tR\x06tenant\x12\x14\n" +
-	"\x05force\x18\b \x01(\bR\x05force\"7\n" +
+	"\x05force\x18\b \x01(\bR\x05force\x12\x17\n" +
+	"\ano_exec\x18\t \x01(\bR\x06noExec\"7\n" +
 	"\fMountRequest\x12'\n" +
 	"\x05mount\x18\x01 \x01(\v2\x11.coppice.v1.MountR\x05mount\"8\n" +
 	"\rMountResponse\x12'\n" +

@@ -59,6 +59,7 @@ func (a *app) mountFS(cmd *cobra.Command, fs string, spec *coppicev1.Mount, flag
 	}
 	opts := attach.Options{
 		Dir: spec.GetDir(), ReadOnly: spec.GetReadOnly(), Force: spec.GetForce(), Privileged: spec.GetPrivileged(),
+		NoExec: spec.GetNoExec(),
 	}
 	if cmd.Flags().Changed("patience") {
 		opts.Patience = flags.patience.Duration

@@ -87,6 +87,7 @@ With --server, the mount is on this machine. To have it back after a reboot, lis
 	cmd.Flags().StringVar(&fs, "fs", "", "mount the file system on a block disk; the only `type` is ext4")
 	cmd.Flags().BoolVar(&spec.Privileged, "privileged", false,
 		"honour setuid bits and device nodes (needs root to serve the mount)")
+	cmd.Flags().BoolVar(&spec.NoExec, "noexec", false, "refuse to run programs from the mount")
 	remoteOpts.cache.addTo(cmd)
 	cmd.Flags().Var(&owner, "owner", "with a URL, the user and group of objects that name no owner")
 	refresh = refreshFlag(cmd, "a URL")

@@ -26,6 +26,7 @@ var (
 	// switchOptions holds the flag for each option that has no value.
 	switchOptions = map[string]string{
 		"ro": "--read-only", "exclusive": "--exclusive", "privileged": "--privileged", "insecure": "--insecure",
+		"noexec": "--noexec",
 	}
 	// ignoredOptions are for mount(8) itself, or say what every mount does by default.
 	ignoredOptions = []string{
@@ -63,7 +64,7 @@ func mountHelperArgs(helperArgs []string) ([]string, error) {
 		case !*sloppy && !slices.Contains(ignoredOptions, name) && !strings.HasPrefix(strings.ToLower(name), "x-"):
 			return nil, fmt.Errorf("%q is not a mount option of Coppice; its options are server=, token-file=, ca=, "+
 				"tenant=, data=, patience=, fs=, host-cache=, host-cache-size=, "+
-				"ro, exclusive, privileged and insecure", name)
+				"ro, noexec, exclusive, privileged and insecure", name)
 		}
 	}
 	if len(servers) > 0 {

@@ -22,6 +22,7 @@ func (a *app) mountRemotely(ctx context.Context, wanted *coppicev1.Mount, flags 
 	spec := mountd.Spec{
 		Ref: wanted.GetRef(), Dir: wanted.GetDir(), Tenant: a.target.Tenant, ReadOnly: wanted.GetReadOnly(),
 		Exclusive: wanted.GetExclusive(), Force: wanted.GetForce(), Privileged: wanted.GetPrivileged(),
+		NoExec:   wanted.GetNoExec(),
 		Patience: flags.patience.Duration, CacheSize: int64(flags.cache.size),
 	}
 	if spec.CacheDir, err = a.hostCacheDir(flags.cache, spec.Dir); err != nil {

@@ -16,6 +16,7 @@ type mount struct {
 	ReadOnly   bool   `json:"read_only"`
 	Exclusive  bool   `json:"exclusive"`
 	Privileged bool   `json:"privileged"`
+	NoExec     bool   `json:"no_exec"`
 	Error      string `json:"error"`
 }
 
@@ -27,6 +28,7 @@ func mountOf(m *coppicev1.Mount) mount {
 		ReadOnly:   m.GetReadOnly(),
 		Exclusive:  m.GetExclusive(),
 		Privileged: m.GetPrivileged(),
+		NoExec:     m.GetNoExec(),
 		Error:      m.GetError(),
 	}
 }

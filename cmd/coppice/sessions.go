@@ -18,6 +18,9 @@ func printSession(p page, s result.Session) {
 	} else if s.ReadOnly {
 		text += " (read-only)"
 	}
+	if s.Delegated {
+		text += ", delegated"
+	}
 	if s.SilentSeconds >= silenceThreshold.Seconds() {
 		text += fmt.Sprintf(", silent for %.0fs", s.SilentSeconds)
 	}

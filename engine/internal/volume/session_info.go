@@ -19,6 +19,8 @@ type SessionInfo struct {
 	// Remote is set if the session has a lease. Silent is then the time since the lease was last renewed.
 	Remote bool
 	Silent time.Duration
+	// Delegated is set while the session's client answers changes before the server has them.
+	Delegated bool
 	// Locks are the first 100 of the session's LockCount locks.
 	Locks     []HeldLock
 	LockCount int
@@ -52,6 +54,7 @@ func (v *Volume) DescribeSessions() (described []SessionInfo) {
 		info, held := SessionInfo{Holder: s.holder, ReadOnly: s.readOnly, Exclusive: s.exclusive}, byOwner[s]
 		if s.remote != nil {
 			info.Remote, info.Silent, held = true, s.remote.Silence(), byOwner[s.remote]
+			info.Delegated = s.delegated.Load()
 		}
 		info.LockCount = len(held)
 		for _, c := range held[:min(len(held), maxLocksListed)] {

@@ -63,7 +63,7 @@ func Serve(ctx context.Context, c *client.Client, spec Spec, log *slog.Logger) (
 		m.session, err = remote.Open(ctx, m.dial, opts, cache)
 		return m.fileSystem(), err
 	}, fuse.Options{
-		Source: spec.Ref, Privileged: spec.Privileged, OverFiles: spec.OverFiles,
+		Source: spec.Ref, Privileged: spec.Privileged, NoExec: spec.NoExec, OverFiles: spec.OverFiles,
 		Temporary: spec.View != nil, Log: m.log,
 	})
 	if err != nil {

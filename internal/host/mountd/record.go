@@ -24,8 +24,8 @@ import (
 type Spec struct {
 	Ref, Dir string
 	// Tenant is only reported. The client chooses the tenant.
-	Tenant                                 string
-	ReadOnly, Exclusive, Force, Privileged bool
+	Tenant                                         string
+	ReadOnly, Exclusive, Force, Privileged, NoExec bool
 	// OverFiles allows a mount point that is not empty.
 	OverFiles bool
 	// Patience is how long calls wait while there is no server.
@@ -58,7 +58,7 @@ type Record struct {
 func (r Record) Message() *coppicev1.Mount {
 	return &coppicev1.Mount{
 		Ref: r.Ref, Dir: r.Dir, Tenant: r.Tenant, ReadOnly: r.Unwritable, Exclusive: r.Exclusive, Force: r.Force,
-		Privileged: r.Privileged,
+		Privileged: r.Privileged, NoExec: r.NoExec,
 	}
 }
 

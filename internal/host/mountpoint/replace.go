@@ -10,9 +10,15 @@ import (
 // moveMountBeneath is MOVE_MOUNT_BENEATH in linux/mount.h.
 const moveMountBeneath = 0x200
 
+// mountAttributes has fsmount(2)'s form of each flag that Replace takes.
+var mountAttributes = map[uintptr]int{
+	unix.MS_NOATIME: unix.MOUNT_ATTR_NOATIME, unix.MS_NOSUID: unix.MOUNT_ATTR_NOSUID,
+	unix.MS_NODEV: unix.MOUNT_ATTR_NODEV, unix.MS_NOEXEC: unix.MOUNT_ATTR_NOEXEC,
+}
+
 // Replace mounts a FUSE file system beneath the mount at dir, and then removes that mount. So there is no moment at
-// which dir leads to the folder beneath. It needs root and Linux 6.5.
-func Replace(dir, source string, options []string, privileged bool) error {
+// which dir leads to the folder beneath. The flags are those of mount(2). It needs root and Linux 6.5.
+func Replace(dir, source string, options []string, flags uintptr) error {
 	config, err := unix.Fsopen("fuse", unix.FSOPEN_CLOEXEC)
 	if err != nil {
 		return err
@@ -31,9 +37,11 @@ func Replace(dir, source string, options []string, privileged bool) error {
 	if err := unix.FsconfigCreate(config); err != nil {
 		return err
 	}
-	attributes := unix.MOUNT_ATTR_NOATIME
-	if !privileged {
-		attributes |= unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV
+	attributes := 0
+	for flag, attribute := range mountAttributes {
+		if flags&flag != 0 {
+			attributes |= attribute
+		}
 	}
 	mount, err := unix.Fsmount(config, unix.FSMOUNT_CLOEXEC, attributes)
 	if err != nil {

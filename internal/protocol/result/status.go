@@ -134,6 +134,7 @@ type Session struct {
 	ReadOnly  bool   `json:"read_only"`
 	Exclusive bool   `json:"exclusive"`
 	Remote    bool   `json:"remote"`
+	Delegated bool   `json:"delegated"`
 	// SilentSeconds is the time since a remote mount was last heard from.
 	SilentSeconds float64 `json:"silent_seconds"`
 	Locks         []Lock  `json:"locks"`
@@ -172,6 +173,7 @@ func sessionOf(s *coppicev1.Session) Session {
 		ReadOnly:      s.GetReadOnly(),
 		Exclusive:     s.GetExclusive(),
 		Remote:        s.GetSilent() != nil,
+		Delegated:     s.GetDelegated(),
 		SilentSeconds: s.GetSilent().AsDuration().Seconds(),
 		Locks:         locks,
 		LockCount:     int(s.GetLockCount()),

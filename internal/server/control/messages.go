@@ -66,7 +66,7 @@ func linkMessage(l *engine.Link) *coppicev1.Link {
 func sessionMessage(s engine.Session) *coppicev1.Session {
 	m := &coppicev1.Session{
 		Holder: strings.ToValidUTF8(s.Holder, "?"), ReadOnly: s.ReadOnly, Exclusive: s.Exclusive,
-		Locks: messages(s.Locks, lockMessage), LockCount: int32(s.LockCount),
+		Locks: messages(s.Locks, lockMessage), LockCount: int32(s.LockCount), Delegated: s.Delegated,
 	}
 	if s.Remote {
 		m.Silent = durationpb.New(s.Silent)

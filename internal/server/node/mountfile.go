@@ -31,6 +31,7 @@ type storedMount struct {
 	ReadOnly   bool   `json:"read_only,omitempty"`
 	Exclusive  bool   `json:"exclusive,omitempty"`
 	Privileged bool   `json:"privileged,omitempty"`
+	NoExec     bool   `json:"no_exec,omitempty"`
 	Lease      uint64 `json:"lease,omitempty,string"`
 }
 
@@ -65,6 +66,7 @@ func loadMounts(dataDir string) (mounts []*mount, original string, err error) {
 			ReadOnly:   m.ReadOnly,
 			Exclusive:  m.Exclusive,
 			Privileged: m.Privileged,
+			NoExec:     m.NoExec,
 		}})
 	}
 	return mounts, original, nil
@@ -94,6 +96,7 @@ func saveMounts(dataDir string, mounts []*mount) error {
 			ReadOnly:   m.spec.GetReadOnly(),
 			Exclusive:  m.spec.GetExclusive(),
 			Privileged: m.spec.GetPrivileged(),
+			NoExec:     m.spec.GetNoExec(),
 			Lease:      m.lease,
 		})
 	}

@@ -87,6 +87,7 @@ func (t *mountTable) add(ctx context.Context, spec *coppicev1.Mount) error {
 	wanted := mountd.Spec{
 		Ref: ref.String(), Dir: dir, Tenant: spec.GetTenant(), ReadOnly: spec.GetReadOnly(),
 		Exclusive: spec.GetExclusive(), Force: spec.GetForce(), Privileged: spec.GetPrivileged(),
+		NoExec:    spec.GetNoExec(),
 		OverFiles: t.mounts[dir] != nil, // Something may have written there since the machine started.
 		Patience:  t.config.MountPatience, TryKeys: engine.TriesOf(ctx), DataDir: t.config.DataDir,
 	}

@@ -106,7 +106,8 @@ func (t *mountTable) addWanted(ctx context.Context, wanted []*coppicev1.Mount) e
 
 func showsSame(a, b *coppicev1.Mount) bool {
 	return a.GetTenant() == b.GetTenant() && a.GetRef() == b.GetRef() && a.GetReadOnly() == b.GetReadOnly() &&
-		a.GetExclusive() == b.GetExclusive() && a.GetPrivileged() == b.GetPrivileged()
+		a.GetExclusive() == b.GetExclusive() && a.GetPrivileged() == b.GetPrivileged() &&
+		a.GetNoExec() == b.GetNoExec()
 }
 
 // takeBack adopts this node's mounts that are still being served, unless they have failed or a wanted mount is to take
