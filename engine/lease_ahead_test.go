@@ -214,7 +214,8 @@ func TestOpeningAheadLeavesOutWhatIsLargeOrOnlyInTheBucket(t *testing.T) {
 		w := h.walk("linked")
 		request := &wire.Request{Op: wire.Op_OP_OPEN_AHEAD, Count: wire.MaxPayload}
 		ask := func(ino vfs.Ino) {
-			request.Files = append(request.Files, &wire.Handle{Number: uint64(len(request.Files) + 1), Ino: uint64(ino)})
+			number := uint64(len(request.Files) + 1)
+			request.Files = append(request.Files, &wire.Handle{Number: number, Ino: uint64(ino)})
 		}
 		for _, name := range []string{"cold", "large", "cached"} {
 			ino := must(w.Lookup(engine.Root, name)).Ino

@@ -71,7 +71,7 @@ func (s *Session) noteEnding(how record.How) {
 	}
 }
 
-// NoteRemoteEnding records how the lease of a remote session has ended. If it has only lapsed, its client may come back.
+// NoteRemoteEnding records how the lease of a remote session has ended. If it has lapsed, its client may return.
 func (s *Session) NoteRemoteEnding(how record.How, lapsed bool) {
 	v := s.volume
 	w := v.findRemoteWriter(s.remote.ID())
