@@ -149,6 +149,13 @@ func TestWhatIsOnlyValidAsAWholeIsNeverMixed(t *testing.T) {
 			[]string{"env/pyvenv.cfg", "home", "env/CACHEDIR.TAG", "tag", site + "pip-1.dist-info/RECORD", "r"},
 			[]string{site + "a-1.dist-info/RECORD", "r"}, []string{site + "b-1.dist-info/RECORD", "r"},
 		},
+		"new-target": {
+			nil, []string{"new-target/a-1.dist-info/RECORD", "r"}, []string{"new-target/b-1.dist-info/RECORD", "r"},
+		},
+		"target": {
+			[]string{"target/x-1.dist-info/RECORD", "r"},
+			[]string{"target/a-1.dist-info/RECORD", "r"}, []string{"target/b-1.dist-info/RECORD", "r"},
+		},
 		"node_modules": {
 			[]string{"node_modules/x/package.json", "{}"},
 			[]string{"node_modules/a/package.json", "{}"}, []string{"node_modules/@s/b/package.json", "{}"},

@@ -5,8 +5,10 @@ import (
 	"encoding/json"
 	"maps"
 	"path"
+	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/coppicefs/coppice/internal/disk/advice"
 )
@@ -35,6 +37,10 @@ type versions map[string]string
 func isPythonEnvironment(dir advice.Node) bool { return dir.Has("pyvenv.cfg") || dir.Has("conda-meta") }
 
 func isPipSite(name string) bool { return name == sitePackages || name == distPackages }
+
+// isWheelMetadata is true of a name that marks an install in any directory, such as one for "pip install --target". An
+// .egg-info does not, since a build leaves one among the sources.
+func isWheelMetadata(name string) bool { return path.Ext(name) == ".dist-info" }
 
 // pipSitesIn returns the paths, from a prefix such as a virtual environment, of the directories that pip installs to.
 func pipSitesIn(prefix advice.Node) (sites []string) {
@@ -96,6 +102,21 @@ func npmVersion(dir advice.Node) string {
 	return cmp.Or(manifest.Version, "unknown")
 }
 
+// linkedNPMVersion is npmVersion, but follows a link, such as a workspace's or pnpm's. The version is "linked" if that
+// leads to no package on the disk.
+func linkedNPMVersion(root advice.Node, at string) string {
+	entry := root.Find(at)
+	if entry.Type() != syscall.S_IFLNK {
+		return npmVersion(entry)
+	}
+	target := entry.Text(advice.MaxPath)
+	destination := path.Join(path.Dir(at), target)
+	if path.IsAbs(target) || !filepath.IsLocal(destination) || !root.Find(destination).IsDir() {
+		return "linked"
+	}
+	return cmp.Or(npmVersion(root.Find(destination)), "linked")
+}
+
 // dpkgPackage is one paragraph of dpkg's status file. Its state is a word such as "installed" or "unpacked".
 type dpkgPackage struct{ name, version, state string }
 
@@ -142,7 +163,7 @@ func (s site) versions(root advice.Node) versions {
 	case Dpkg:
 		return dpkgVersions(dir)
 	default:
-		return versions{s.name: npmVersion(dir.Find(s.name))}
+		return versions{s.name: linkedNPMVersion(root, path.Join(s.dir, s.name))}
 	}
 }
 
@@ -164,7 +185,7 @@ func (d *PackageDiff) Note(changed string) {
 // siteOf reports whether a change of a path can be one of a package's version, and where that package is.
 func siteOf(changed string) (site, bool) {
 	dir, name := path.Dir(changed), lastName(changed)
-	if _, _, isMetadata := pipPackage(name); isMetadata && isPipSite(lastName(dir)) {
+	if _, _, isMetadata := pipPackage(name); isMetadata && (isPipSite(lastName(dir)) || isWheelMetadata(name)) {
 		return site{manager: Pip, dir: dir}, true
 	}
 	if strings.HasSuffix("/"+changed, "/"+dpkgDir+"/status") {

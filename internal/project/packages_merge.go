@@ -19,6 +19,8 @@ func adviseOnInstalls(at advice.Place, dir advice.Node) (a advice.Advice, recogn
 		installed = dpkgVersions
 	case isPythonEnvironment(dir):
 		installed = environmentContents
+	case at.Name != "." && at.TheyChanged(isWheelMetadata): // The root has more than packages.
+		installed = pipVersions
 	default:
 		return a, false
 	}

@@ -1,6 +1,9 @@
 package compare
 
 import (
+	"slices"
+	"strings"
+
 	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
@@ -27,16 +30,17 @@ type Change struct {
 
 // Diff visits what differs from a to b, directory by directory in order of name. Everything in a directory that was
 // added or removed is a change too. What is in a renamed directory is one only if it has changed itself.
-func (h Host) Diff(a, b *State, visit func(Change) error) error { return h.diff(a, b, false, visit) }
+// But each of the named paths that has moved with its directory is reported as renamed.
+func (h Host) Diff(a, b *State, visit func(Change) error, named ...string) error {
+	return differ{pair: &pair{Host: h, a: a, b: b}, named: named, visit: visit}.run()
+}
 
-// diff is Diff, but with eachFile set it also reports every file in a renamed directory.
-func (h Host) diff(a, b *State, eachFile bool, visit func(Change) error) error {
-	d := differ{&pair{Host: h, a: a, b: b}, eachFile, visit}
-	x, err := a.root()
+func (d differ) run() error {
+	x, err := d.a.root()
 	if err != nil {
 		return err
 	}
-	y, err := b.root()
+	y, err := d.b.root()
 	if err != nil {
 		return err
 	}
@@ -48,7 +52,8 @@ func (h Host) diff(a, b *State, eachFile bool, visit func(Change) error) error {
 
 type differ struct {
 	*pair
-	eachFile bool
+	eachFile bool // Every file in a renamed directory is reported.
+	named    []string
 	visit    func(Change) error
 }
 
@@ -98,7 +103,28 @@ func (d differ) enter(m match) (*level, error) {
 	if err != nil {
 		return nil, err
 	}
+	if elsewhere && len(d.named) > 0 {
+		names = slices.Concat(names, d.namesTowardNamed(m.a), d.namesTowardNamed(m.b))
+		slices.Sort(names)
+		names = slices.Compact(names)
+	}
 	return &level{match: m, names: names, spent: spent + levelBytes}, d.Spend(levelBytes)
+}
+
+// namesTowardNamed returns the names in a directory that lead to any of the named paths.
+func (d differ) namesTowardNamed(dir node) (names []string) {
+	prefix := dir.path.String() + "/"
+	for _, named := range d.named {
+		if rest, isBelow := strings.CutPrefix(named, prefix); isBelow {
+			name, _, _ := strings.Cut(rest, "/")
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+func (d differ) isNamed(n node) bool {
+	return len(d.named) > 0 && slices.Contains(d.named, n.path.String())
 }
 
 // matchesAt finds the counterparts of what each state has at one name.
@@ -144,7 +170,7 @@ func (d differ) reportMatch(m match, elsewhere bool) error {
 	case !b.exists():
 		return d.report(Change{Kind: Removed, Path: a.path.String()}, a, b)
 	}
-	renamed := m.moved || elsewhere && d.eachFile && !b.IsDir()
+	renamed := m.moved || elsewhere && (d.eachFile && !b.IsDir() || d.isNamed(a) || d.isNamed(b))
 	aspects, err := d.aspects(a, b)
 	if err != nil || aspects == 0 && !renamed {
 		return err

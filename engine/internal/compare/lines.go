@@ -66,7 +66,7 @@ func (s *State) text(of filesys.Attr) ([]byte, error) {
 // DiffForPatch is Diff with only such changes as a patch can express. Each file in a renamed directory is a change of
 // its own, and a change of type is a removal and an addition.
 func (h Host) DiffForPatch(a, b *State, visit func(Change) error) error {
-	return h.diff(a, b, true, func(c Change) error {
+	splitTypeChange := func(c Change) error {
 		if c.Aspects&Type == 0 {
 			return visit(c)
 		}
@@ -74,5 +74,6 @@ func (h Host) DiffForPatch(a, b *State, visit func(Change) error) error {
 			return err
 		}
 		return visit(Change{Kind: Added, Path: c.Path, New: c.New})
-	})
+	}
+	return differ{pair: &pair{Host: h, a: a, b: b}, eachFile: true, visit: splitTypeChange}.run()
 }

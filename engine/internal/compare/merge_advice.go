@@ -42,6 +42,16 @@ func (m *merger) advise(at position) (_ advice.Advice, err error) {
 		both, err = m.bothChanged(at)
 		return both
 	}
+	place.TheyChanged = func(matches func(string) bool) (found bool) {
+		if !at.theirs.IsDir() || !at.ours.IsDir() {
+			return false
+		}
+		err = m.theirChanges.candidates(at.base, at.theirs, func(name string) error {
+			found = found || matches(name)
+			return nil
+		})
+		return found && err == nil
+	}
 	place.IsTracked = func() (tracked bool) {
 		tracked, err = m.eitherSays(at, advice.Scope.Tracks)
 		return tracked

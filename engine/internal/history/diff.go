@@ -37,6 +37,8 @@ type DiffOptions struct {
 	// Patch gives the hunks of a unified diff too. As in any patch, each file in a renamed directory is then a change
 	// of its own, and a change of type is a removal and an addition.
 	Patch bool
+	// Named are clean paths. Each that has moved with its directory is a change of its own.
+	Named []string
 }
 
 // DiffVisitor receives a diff. An error from it ends the diff. Any of its functions may be nil.
@@ -162,5 +164,5 @@ func (c *comparison) diffFiles(older, newer *compare.State, opts DiffOptions, vi
 	if opts.Patch {
 		return c.DiffForPatch(older, newer, report)
 	}
-	return c.Diff(older, newer, report)
+	return c.Diff(older, newer, report, opts.Named...)
 }

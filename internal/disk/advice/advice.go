@@ -27,6 +27,8 @@ type Place struct {
 	Source string
 	// BothChanged reports whether both sides have changed anything at or under the path. It costs what they changed.
 	BothChanged func() bool
+	// TheyChanged reports whether theirs may have changed a name that matches, in a directory that both sides have.
+	TheyChanged func(matches func(name string) bool) bool
 	// IsTracked reports whether either side has the path, or anything under it, in version control.
 	IsTracked func() bool
 }

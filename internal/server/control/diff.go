@@ -30,7 +30,8 @@ func (s diskService) Diff(
 		return err
 	}
 	d := &diffSender{request: r, stream: stream, filter: filter, page: page, next: &coppicev1.DiffResponse{}}
-	return caller(ctx).Diff(ctx, from, to, engine.DiffOptions{Lines: r.GetStat(), Patch: r.GetPatch()},
+	opts := engine.DiffOptions{Lines: r.GetStat(), Patch: r.GetPatch(), Named: filter.paths}
+	return caller(ctx).Diff(ctx, from, to, opts,
 		engine.DiffVisitor{
 			Start: d.start, Trees: filter.useTrees, Select: d.selectChange, Change: d.addChange, Range: d.addRange,
 			End: d.end,

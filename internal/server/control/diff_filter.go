@@ -53,19 +53,16 @@ func isWithin(name, dir string) bool {
 	return dir == "." || name == dir || strings.HasPrefix(name, dir+"/")
 }
 
-// covers reports whether a path is one of the request's or is under one. A directory that was renamed takes all that is
-// in it along, so it counts if it holds one.
-func (f *diffFilter) covers(name string, c *engine.PathChange) bool {
-	return len(f.paths) == 0 || slices.ContainsFunc(f.paths, func(wanted string) bool {
-		return isWithin(name, wanted) || c.Kind == engine.Renamed && isWithin(wanted, name)
-	})
+// covers reports whether a path is one of the request's or is under one.
+func (f *diffFilter) covers(name string) bool {
+	return len(f.paths) == 0 || slices.ContainsFunc(f.paths, func(wanted string) bool { return isWithin(name, wanted) })
 }
 
 // apply reports whether a change is wanted. A rename into or out of what is wanted becomes an addition or a removal.
 func (f *diffFilter) apply(c *engine.PathChange) (bool, error) {
 	oldPath := cmp.Or(c.From, c.Path)
-	wantsOld, oldHiddenBy := f.wants(f.olderFilter, oldPath, f.older.Node(c.Old), c)
-	wantsNew, newHiddenBy := f.wants(f.newerFilter, c.Path, f.newer.Node(c.New), c)
+	wantsOld, oldHiddenBy := f.wants(f.olderFilter, oldPath, f.older.Node(c.Old))
+	wantsNew, newHiddenBy := f.wants(f.newerFilter, c.Path, f.newer.Node(c.New))
 	switch {
 	case !wantsOld && !wantsNew:
 		if hiddenBy := cmp.Or(newHiddenBy, oldHiddenBy); hiddenBy != "" {
@@ -81,10 +78,8 @@ func (f *diffFilter) apply(c *engine.PathChange) (bool, error) {
 }
 
 // wants judges one side of a change. If a filter hides that side, it also returns the outermost path that is hidden.
-func (f *diffFilter) wants(
-	filter *project.Filter, name string, n advice.Node, c *engine.PathChange,
-) (wanted bool, hiddenBy string) {
-	if !n.Exists() || !f.covers(name, c) {
+func (f *diffFilter) wants(filter *project.Filter, name string, n advice.Node) (wanted bool, hiddenBy string) {
+	if !n.Exists() || !f.covers(name) {
 		return false, ""
 	}
 	f.packages.Note(name)

@@ -33,6 +33,7 @@ type work struct {
 	engine *engine.Engine
 	mount  *engine.Files
 	files  coppicev1.FileServiceClient
+	disks  coppicev1.DiskServiceClient
 }
 
 func serveWork(t *testing.T) work {
@@ -44,7 +45,10 @@ func serveWork(t *testing.T) work {
 	})
 	must(e.Create(t.Context(), "work", engine.CreateOptions{}))
 	mount := must(e.OpenFiles(t.Context(), engine.Ref{Disk: "work"}, engine.OpenOptions{}))
-	return work{t, e, mount, coppicev1.NewFileServiceClient(server.Client(), server.URL)}
+	return work{
+		t, e, mount, coppicev1.NewFileServiceClient(server.Client(), server.URL),
+		coppicev1.NewDiskServiceClient(server.Client(), server.URL),
+	}
 }
 
 // write sends a file, and says that it is complete only if end is set.
