@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"fmt"
 	"os"
 	"testing"
 	"time"
@@ -51,6 +52,25 @@ func TestABranchsTokenRunsWhereItsOriginWasWhenItWasBranched(t *testing.T) {
 	require.Equal(t, s.path("secret"), s.sh("coppice run other -- pwd"))
 	require.Equal(t, s.path("work"),
 		s.sh("COPPICE_TOKEN=$(coppice token create --disk other 2> /dev/null) coppice run other -- pwd"))
+}
+
+func TestTheLastRunAtADirectoryRemovesWhatWasMadeForIt(t *testing.T) {
+	s := serving(t)
+	s.sh("echo branch > work/file; coppice branch work other; mkdir kept")
+	hold := func(name string) func() int {
+		_, wait := s.background(fmt.Sprintf(`exec coppice run other --at kept/made/deep -- sh -ec '
+			touch %[1]s-began; until [ -e %[1]s-end ]; do sleep 0.05; done; cat $PWD/file'`, s.path(name)))
+		s.awaitFile(name + "-began")
+		return wait
+	}
+	first, second := hold("first"), hold("second")
+	s.sh("touch first-end")
+	require.Zero(t, first())
+	s.sh("touch second-end")
+	require.Zero(t, second())
+	s.sh(`for n in {1..8}; do coppice run other --at kept/made/deep -- test -e file & runs+=($!); done
+		for run in ${runs[@]}; do wait $run; done; coppice run other --at kept -- true`)
+	require.Equal(t, "kept", s.sh("find kept"))
 }
 
 func TestTryAndRunComposeInEitherOrder(t *testing.T) {

@@ -85,7 +85,20 @@ func (a *app) runInView(ctx context.Context, ref string, command []string, flags
 	if err := processes.Begin(cmd); err != nil { // The helper starts up while the disk is being mounted.
 		return 0, fmt.Errorf("give the command a view of its own: %w; %s", err, private.Requirement)
 	}
-	mount, err := a.mountView(ctx, ref, flags)
+	home, err := a.home(ctx, ref)
+	if err != nil {
+		return 0, err
+	}
+	at, err := viewDir(ref, flags.at, home.GetDir())
+	if err != nil {
+		return 0, err
+	}
+	release, err := private.ClaimDir(at)
+	if err != nil {
+		return 0, fmt.Errorf("%w; choose another with --at", err)
+	}
+	defer release()
+	mount, err := a.mountView(ctx, ref, at, home.GetMachine(), flags)
 	if err != nil {
 		return 0, err
 	}
@@ -110,24 +123,12 @@ func workingDirIn(view string) string {
 	return view
 }
 
-func (a *app) mountView(ctx context.Context, ref string, flags runFlags) (mountd.Record, error) {
-	home, err := a.home(ctx, ref)
-	if err != nil {
-		return mountd.Record{}, err
-	}
-	if flags.at == "" && home.GetDir() != "" && !isHome(home.GetDir()) {
-		return mountd.Record{}, fmt.Errorf("%s would hide what this machine has at %s; choose a directory with --at",
-			ref, quotePath(home.GetDir()))
-	}
-	at, err := viewDir(ref, cmp.Or(flags.at, home.GetDir()))
-	if err != nil {
-		return mountd.Record{}, err
-	}
+func (a *app) mountView(ctx context.Context, ref, at, machine string, flags runFlags) (_ mountd.Record, err error) {
 	spec := mountd.Spec{
 		Ref: ref, Tenant: a.target.Tenant, ReadOnly: flags.readOnly, Patience: remote.DefaultPatience,
 		CacheSize: int64(flags.cache.size),
 	}
-	if spec.View, spec.Dir, err = mountd.NewView(at, home.GetMachine()); err != nil {
+	if spec.View, spec.Dir, err = mountd.NewView(at, machine); err != nil {
 		return mountd.Record{}, err
 	}
 	if a.target.Server != "" {
@@ -149,8 +150,13 @@ func isHome(dir string) bool {
 	return isMounted || mountpoint.Check(dir) == nil
 }
 
-// viewDir makes the directory at which a command is to see a ref, if that is missing.
-func viewDir(ref, dir string) (_ string, err error) {
+// viewDir returns the directory at which a command is to see a ref: the one that the user chose, or else its home.
+func viewDir(ref, chosen, home string) (_ string, err error) {
+	if chosen == "" && home != "" && !isHome(home) {
+		return "", fmt.Errorf("%s would hide what this machine has at %s; choose a directory with --at",
+			ref, quotePath(home))
+	}
+	dir := cmp.Or(chosen, home)
 	if dir == "" {
 		return "", fmt.Errorf("neither %s nor its origin is known to have been mounted, so say with --at where "+
 			"the command is to see it", ref)
@@ -163,9 +169,6 @@ func viewDir(ref, dir string) (_ string, err error) {
 	}
 	if dir == "/" {
 		return "", errors.New("a disk cannot take the place of /; choose another directory with --at")
-	}
-	if err := mountpoint.Make(dir); err != nil {
-		return "", fmt.Errorf("%w; choose another with --at", err)
 	}
 	return dir, nil
 }
