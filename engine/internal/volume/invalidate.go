@@ -121,7 +121,6 @@ func (v *Volume) InvalidateDiff(before, after tree.Ref) error {
 		return nil
 	}
 	defer v.AwaitCaches(nil)
-	// Notices go together, so that a watcher can be told of a removed directory's entries before the directory itself.
 	var notices []vfs.Notice
 	send := func() {
 		for _, f := range feeds {
@@ -130,14 +129,11 @@ func (v *Volume) InvalidateDiff(before, after tree.Ref) error {
 		}
 		notices = notices[:0]
 	}
-	err := v.group.trees.Diff(before, after, func(key []byte) error {
-		if n := noticeOf(key); n.Ino != 0 {
-			notices = append(notices, n)
-		}
+	err := v.group.eachNotice(before, after, func(n vfs.Notice) {
+		notices = append(notices, n)
 		if len(notices) == noticesPerSend {
 			send()
 		}
-		return nil
 	})
 	send()
 	if err != nil {
@@ -145,4 +141,53 @@ func (v *Volume) InvalidateDiff(before, after tree.Ref) error {
 			"but mounts may show old files until they are mounted again: %w", err)
 	}
 	return nil
+}
+
+// maxHeldRemovals bounds the memory of eachNotice.
+const maxHeldRemovals = 1 << 16
+
+// eachNotice visits the notices of what differs between two trees. The names of removed directories come last, from the
+// bottom up, since a watcher stops listening to a directory once it hears that it has gone.
+func (g *Group) eachNotice(before, after tree.Ref, visit func(vfs.Notice)) error {
+	older, newer := g.trees.Open(before), g.trees.Open(after)
+	was, is := filesys.View{Tree: older.Waiting()}, filesys.View{Tree: newer.Waiting()}
+	removed := map[vfs.Ino]vfs.Notice{}
+	err := g.trees.Diff(before, after, func(key []byte) error {
+		n := noticeOf(key)
+		if dir := removedDirAt(was, is, n); dir != 0 && len(removed) < maxHeldRemovals {
+			removed[dir] = n
+		} else if n.Ino != 0 {
+			visit(n)
+		}
+		return nil
+	})
+	entriesLeft := map[vfs.Ino]int{}
+	for _, n := range removed {
+		entriesLeft[n.Ino]++
+	}
+	for dir := range removed {
+		for n, held := removed[dir]; held && entriesLeft[dir] == 0; n, held = removed[dir] {
+			visit(n)
+			delete(removed, dir)
+			dir = n.Ino
+			entriesLeft[dir]--
+		}
+	}
+	return err
+}
+
+// removedDirAt returns the directory that a notice's name led to, if that has gone. It is zero if a tree cannot be read,
+// which only changes the order of notices.
+func removedDirAt(was, is filesys.View, n vfs.Notice) vfs.Ino {
+	if n.Name == "" {
+		return 0
+	}
+	entry, err := was.Entry(n.Ino, n.Name)
+	if err != nil || !entry.IsDir() {
+		return 0
+	}
+	if remains, err := is.Has(entry.Ino); remains || err != nil {
+		return 0
+	}
+	return entry.Ino
 }
