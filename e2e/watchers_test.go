@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -42,7 +43,12 @@ func (s *site) watching(script string) (requireHeard func(lines ...string)) {
 		var heard []byte
 		require.EventuallyWithT(s.t, func(t *assert.CollectT) {
 			heard, _ = os.ReadFile(s.path("heard"))
-			assert.Subset(t, strings.Split(string(heard[seen:]), "\n"), lines)
+			printed := slices.Sorted(strings.SplitSeq(string(heard[seen:]), "\n"))
+			missing := slices.DeleteFunc(slices.Clone(lines), func(line string) bool {
+				_, found := slices.BinarySearch(printed, line)
+				return found
+			})
+			assert.Empty(t, missing, "the watcher printed %.2000s", heard[seen:])
 		}, 30*time.Second, 20*time.Millisecond)
 		seen = len(heard)
 		time.Sleep(150 * time.Millisecond) // chokidar drops a path's events for up to 100 ms after one.
@@ -132,4 +138,26 @@ func TestAWatchedWorkingDirectoryWorksAgainOnceARollbackBringsItBack(t *testing.
 	requireHeard("added a")
 	s.sh("touch work/a/b/by-path /proc/%d/fd/%d/by-descriptor; ln work/a/b/file work/link", os.Getpid(), dir.Fd())
 	require.Equal(t, "by-descriptor by-path file", s.sh("ls work/a/b | xargs"))
+}
+
+func TestAWatcherHearsOfEachFileInALargeFolderThatARollbackRemoves(t *testing.T) {
+	need(t, "python3")
+	s := serving(t)
+	s.sh("coppice checkpoint work empty; mkdir -p work/a/b; cd work; touch a/{1..4000} a/b/{1..4000}")
+	requireHeard := s.watching(watchers["watchdog"])
+	s.sh("coppice rollback work@empty")
+	requireHeard(strings.Split(s.sh(`printf 'removed %%s\n' a/{1..4000} a/b/{1..4000} a/b a`), "\n")...)
+}
+
+func TestAWatcherOfAReadOnlyMountHearsOfChangesAndTheMountStaysReadOnly(t *testing.T) {
+	need(t, "python3")
+	s := serving(t)
+	s.sh(`touch work/edited work/dropped; coppice unmount work
+		coppice mount work work --read-only; coppice mount work other`)
+	requireHeard := s.watching(watchers["watchdog"])
+	s.sh("cd other; echo 1 > edited; rm dropped; mkdir new; sync .")
+	requireHeard("modified edited", "removed dropped", "added new")
+	s.fails("touch work/edited", "Read-only file system")
+	require.Equal(t, "edited new", s.sh("test ! -w work; ls work | xargs"))
+	s.sh("coppice unmount work")
 }

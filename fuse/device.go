@@ -38,13 +38,14 @@ func newDevice(file *os.File) *device { return &device{fd: int(file.Fd()), file:
 func mountDevice(dir string, opts Options, readOnly bool) (*device, error) {
 	source := cmp.Or(opts.Source, mountpoint.Subtype)
 	options := []string{"default_permissions", fmt.Sprintf("max_read=%d", opts.maxRequest())}
-	if readOnly {
-		options = append(options, "ro")
+	flags := opts.mountFlags()
+	if readOnly { // The option covers the file system, and the flag the mount itself.
+		options, flags = append(options, "ro"), flags|unix.MS_RDONLY
 	}
 	var fd int
 	var err error
 	if os.Geteuid() == 0 {
-		fd, err = mountAsRoot(dir, source, options, opts.mountFlags())
+		fd, err = mountAsRoot(dir, source, options, flags)
 	} else {
 		if opts.NoExec {
 			options = append(options, "noexec")

@@ -5,6 +5,9 @@ import (
 	"crypto/rand"
 	"errors"
 	"log/slog"
+	"os"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -92,19 +95,24 @@ func (e *echo) run() {
 		m := e.mount
 		device := inotify.Device{Major: m.entry.Major, Minor: m.entry.Minor}
 		watched := inotify.Watches(device, last)
-		if len(watched) == 0 || m.fs.ReadOnly() {
+		if len(watched) == 0 || m.fs.ReadOnly() && !m.canEchoReadOnly() {
 			continue
 		}
 		events, err := e.eventsFor(notices, watched)
 		root := m.Dir()
 		for i := 0; i < len(events) && err == nil && root != ""; i++ {
-			events[i].Device, events[i].Root = device, root
+			events[i].Device, events[i].Root, events[i].ReadOnly = device, root, m.fs.ReadOnly()
 			err = e.raise(events[i])
 		}
 		if err != nil && !errors.Is(err, errEchoPaused) && m.Dir() != "" {
 			e.log.Warn("programs that watch the mount have not been told of some changes", "error", err)
 		}
 	}
+}
+
+// canEchoReadOnly reports whether the child can make a writable copy of a read-only mount, and leave the mount as it is.
+func (m *Mount) canEchoReadOnly() bool {
+	return os.Geteuid() == 0 && slices.Contains(strings.Split(m.entry.Options, ","), "ro")
 }
 
 var errEchoPaused = errors.New("the mount is being unmounted, or handed over")

@@ -25,7 +25,7 @@ const (
 	// Touch raises IN_MODIFY, and Write raises IN_CLOSE_WRITE too.
 	Touch
 	Write
-	// LookUp raises nothing, and is harmless on any file system.
+	// LookUp raises nothing, and is harmless on any file system. It must be a child's first call.
 	LookUp
 )
 
@@ -35,6 +35,8 @@ type Call struct {
 	// The mount is the one with the Device, and is at Root.
 	Device     Device
 	Root, Path string
+	// ReadOnly says that the mount is so. The call then needs root.
+	ReadOnly bool
 }
 
 // Child is a process that makes calls. The mount must give none of its requests any effect.
@@ -125,12 +127,51 @@ func (c Call) make() error {
 	if (Device{int(stat.Dev_major), int(stat.Dev_minor)}) != c.Device {
 		return unix.EXDEV
 	}
-	dir, err := openBeneath(root, path.Dir(c.Path), unix.O_PATH|unix.O_DIRECTORY)
+	top := root
+	if c.ReadOnly {
+		if top, err = writableCopy(root, c.Action == LookUp); err != nil {
+			return err
+		}
+		defer func() { _ = unix.Close(top) }()
+	}
+	dir, err := openBeneath(top, path.Dir(c.Path), unix.O_PATH|unix.O_DIRECTORY)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = unix.Close(dir) }()
 	return c.Action.makeIn(dir, path.Base(c.Path))
+}
+
+// writableCopy returns a copy of a read-only mount, which is attached nowhere and through which the kernel passes calls
+// on. For that, a child's first call clears the flag on the file system. The mount keeps a flag of its own, and so stays
+// read-only.
+func writableCopy(mount int, isFirst bool) (int, error) {
+	copied, err := unix.OpenTree(mount, "", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_EMPTY_PATH)
+	if err != nil {
+		return -1, err
+	}
+	err = unix.MountSetattr(copied, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_RDONLY})
+	if err == nil && isFirst {
+		err = clearReadOnly(mount)
+	}
+	if err != nil {
+		_ = unix.Close(copied)
+		return -1, err
+	}
+	return copied, nil
+}
+
+// clearReadOnly changes the file system of a mount, and not the mount.
+func clearReadOnly(mount int) error {
+	config, err := unix.Fspick(mount, "", unix.FSPICK_CLOEXEC|unix.FSPICK_EMPTY_PATH)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = unix.Close(config) }()
+	if err := unix.FsconfigSetFlag(config, "rw"); err != nil {
+		return err
+	}
+	return unix.FsconfigReconfigure(config)
 }
 
 func (a Action) makeIn(dir int, name string) (err error) {

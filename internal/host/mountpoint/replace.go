@@ -14,6 +14,7 @@ const moveMountBeneath = 0x200
 var mountAttributes = map[uintptr]int{
 	unix.MS_NOATIME: unix.MOUNT_ATTR_NOATIME, unix.MS_NOSUID: unix.MOUNT_ATTR_NOSUID,
 	unix.MS_NODEV: unix.MOUNT_ATTR_NODEV, unix.MS_NOEXEC: unix.MOUNT_ATTR_NOEXEC,
+	unix.MS_RDONLY: unix.MOUNT_ATTR_RDONLY,
 }
 
 // Replace mounts a FUSE file system beneath the mount at dir, and then removes that mount. So there is no moment at
