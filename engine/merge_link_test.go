@@ -123,3 +123,15 @@ func TestRandomMergesIntoALinkedDiskMatchTheModel(t *testing.T) {
 		})
 	}
 }
+
+func TestALinkedDisksEditFollowsABranchsRenameIntoTheBucket(t *testing.T) {
+	o := newMemoryOrigin(map[string]string{"dir/old": "base"})
+	f := newLinked(t, o)
+	a, b := f.files("a"), f.branch("a", "b")
+	require.NoError(t, rename(b, "dir/old", "dir/new"))
+	save(a, "dir/old", "edited")
+	require.True(t, f.merge("b", "a", MergeOptions{}).Merged)
+	f.writeBack()
+	require.Equal(t, map[string]string{"dir/new": "edited"}, o.contents())
+	require.Empty(t, f.damage())
+}
