@@ -110,7 +110,7 @@ func (e *echo) run() {
 	}
 }
 
-// canEchoReadOnly reports whether the child can make a writable copy of a read-only mount, and leave the mount as it is.
+// canEchoReadOnly reports whether the child can make a writable copy of a read-only mount, which stays read-only.
 func (m *Mount) canEchoReadOnly() bool {
 	return os.Geteuid() == 0 && slices.Contains(strings.Split(m.entry.Options, ","), "ro")
 }

@@ -176,8 +176,8 @@ func (g *Group) eachNotice(before, after tree.Ref, visit func(vfs.Notice)) error
 	return err
 }
 
-// removedDirAt returns the directory that a notice's name led to, if that has gone. It is zero if a tree cannot be read,
-// which only changes the order of notices.
+// removedDirAt returns the directory that a notice's name led to, if that has gone. It is zero if a tree cannot be
+// read, which only changes the order of notices.
 func removedDirAt(was, is filesys.View, n vfs.Notice) vfs.Ino {
 	if n.Name == "" {
 		return 0

@@ -143,8 +143,8 @@ func (c Call) make() error {
 }
 
 // writableCopy returns a copy of a read-only mount, which is attached nowhere and through which the kernel passes calls
-// on. For that, a child's first call clears the flag on the file system. The mount keeps a flag of its own, and so stays
-// read-only.
+// on. For that, a child's first call clears the flag on the file system. The mount keeps a flag of its own, and so
+// stays read-only.
 func writableCopy(mount int, isFirst bool) (int, error) {
 	copied, err := unix.OpenTree(mount, "", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_EMPTY_PATH)
 	if err != nil {
