@@ -62,6 +62,15 @@ const (
 	// SandboxServiceSetSessionLimitProcedure is the fully-qualified name of the SandboxService's
 	// SetSessionLimit RPC.
 	SandboxServiceSetSessionLimitProcedure = "/coppice.v1.SandboxService/SetSessionLimit"
+	// SandboxServiceCheckpointSandboxProcedure is the fully-qualified name of the SandboxService's
+	// CheckpointSandbox RPC.
+	SandboxServiceCheckpointSandboxProcedure = "/coppice.v1.SandboxService/CheckpointSandbox"
+	// SandboxServiceRollbackSandboxProcedure is the fully-qualified name of the SandboxService's
+	// RollbackSandbox RPC.
+	SandboxServiceRollbackSandboxProcedure = "/coppice.v1.SandboxService/RollbackSandbox"
+	// SandboxServiceRemoveSandboxCheckpointProcedure is the fully-qualified name of the
+	// SandboxService's RemoveSandboxCheckpoint RPC.
+	SandboxServiceRemoveSandboxCheckpointProcedure = "/coppice.v1.SandboxService/RemoveSandboxCheckpoint"
 	// SandboxServiceExecProcedure is the fully-qualified name of the SandboxService's Exec RPC.
 	SandboxServiceExecProcedure = "/coppice.v1.SandboxService/Exec"
 	// SandboxServiceJoinCommandProcedure is the fully-qualified name of the SandboxService's
@@ -148,6 +157,13 @@ type SandboxServiceClient interface {
 	RemoveSandbox(context.Context, *RemoveSandboxRequest) (*RemoveSandboxResponse, error)
 	// SetSessionLimit changes a sandbox's session limit. For one that is running, the new limit counts from now.
 	SetSessionLimit(context.Context, *SetSessionLimitRequest) (*SetSessionLimitResponse, error)
+	// CheckpointSandbox keeps a running or paused sandbox's disks and memory under a name.
+	CheckpointSandbox(context.Context, *CheckpointSandboxRequest) (*CheckpointSandboxResponse, error)
+	// RollbackSandbox returns a sandbox's disks and memory to such a checkpoint. Its present files are checkpointed first,
+	// and its present processes are lost. A sandbox that was running is running afterwards, and any other is paused.
+	RollbackSandbox(context.Context, *RollbackSandboxRequest) (*RollbackSandboxResponse, error)
+	// RemoveSandboxCheckpoint removes such a checkpoint for good.
+	RemoveSandboxCheckpoint(context.Context, *RemoveSandboxCheckpointRequest) (*RemoveSandboxCheckpointResponse, error)
 	// Exec runs a command, and streams its id, its output, and then its exit status. If the caller disconnects, the
 	// command is killed, unless it was started with background set.
 	Exec(context.Context, *ExecRequest) (*connect.ServerStreamForClient[ExecResponse], error)
@@ -254,6 +270,24 @@ func NewSandboxServiceClient(httpClient connect.HTTPClient, baseURL string, opts
 			httpClient,
 			baseURL+SandboxServiceSetSessionLimitProcedure,
 			connect.WithSchema(sandboxServiceMethods.ByName("SetSessionLimit")),
+			connect.WithClientOptions(opts...),
+		),
+		checkpointSandbox: connect.NewClient[CheckpointSandboxRequest, CheckpointSandboxResponse](
+			httpClient,
+			baseURL+SandboxServiceCheckpointSandboxProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("CheckpointSandbox")),
+			connect.WithClientOptions(opts...),
+		),
+		rollbackSandbox: connect.NewClient[RollbackSandboxRequest, RollbackSandboxResponse](
+			httpClient,
+			baseURL+SandboxServiceRollbackSandboxProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("RollbackSandbox")),
+			connect.WithClientOptions(opts...),
+		),
+		removeSandboxCheckpoint: connect.NewClient[RemoveSandboxCheckpointRequest, RemoveSandboxCheckpointResponse](
+			httpClient,
+			baseURL+SandboxServiceRemoveSandboxCheckpointProcedure,
+			connect.WithSchema(sandboxServiceMethods.ByName("RemoveSandboxCheckpoint")),
 			connect.WithClientOptions(opts...),
 		),
 		exec: connect.NewClient[ExecRequest, ExecResponse](
@@ -393,38 +427,41 @@ func NewSandboxServiceClient(httpClient connect.HTTPClient, baseURL string, opts
 
 // sandboxServiceClient implements SandboxServiceClient.
 type sandboxServiceClient struct {
-	createSandbox      *connect.Client[CreateSandboxRequest, CreateSandboxResponse]
-	listSandboxes      *connect.Client[ListSandboxesRequest, ListSandboxesResponse]
-	getSandbox         *connect.Client[GetSandboxRequest, GetSandboxResponse]
-	stopSandbox        *connect.Client[StopSandboxRequest, StopSandboxResponse]
-	startSandbox       *connect.Client[StartSandboxRequest, StartSandboxResponse]
-	pauseSandbox       *connect.Client[PauseSandboxRequest, PauseSandboxResponse]
-	resumeSandbox      *connect.Client[ResumeSandboxRequest, ResumeSandboxResponse]
-	forkSandbox        *connect.Client[ForkSandboxRequest, ForkSandboxResponse]
-	removeSandbox      *connect.Client[RemoveSandboxRequest, RemoveSandboxResponse]
-	setSessionLimit    *connect.Client[SetSessionLimitRequest, SetSessionLimitResponse]
-	exec               *connect.Client[ExecRequest, ExecResponse]
-	joinCommand        *connect.Client[JoinCommandRequest, ExecResponse]
-	listCommands       *connect.Client[ListCommandsRequest, ListCommandsResponse]
-	sendInput          *connect.Client[SendInputRequest, SendInputResponse]
-	signalCommand      *connect.Client[SignalCommandRequest, SignalCommandResponse]
-	resizeTerminal     *connect.Client[ResizeTerminalRequest, ResizeTerminalResponse]
-	statGuestFile      *connect.Client[StatGuestFileRequest, StatGuestFileResponse]
-	listGuestFiles     *connect.Client[ListGuestFilesRequest, ListGuestFilesResponse]
-	readGuestFile      *connect.Client[ReadGuestFileRequest, ReadGuestFileResponse]
-	writeGuestFile     *connect.Client[WriteGuestFileRequest, WriteGuestFileResponse]
-	makeGuestDirectory *connect.Client[MakeGuestDirectoryRequest, MakeGuestDirectoryResponse]
-	moveGuestFile      *connect.Client[MoveGuestFileRequest, MoveGuestFileResponse]
-	removeGuestFile    *connect.Client[RemoveGuestFileRequest, RemoveGuestFileResponse]
-	watchGuestFiles    *connect.Client[WatchGuestFilesRequest, WatchGuestFilesResponse]
-	createTemplate     *connect.Client[CreateTemplateRequest, CreateTemplateResponse]
-	getTemplate        *connect.Client[GetTemplateRequest, GetTemplateResponse]
-	listTemplates      *connect.Client[ListTemplatesRequest, ListTemplatesResponse]
-	removeTemplate     *connect.Client[RemoveTemplateRequest, RemoveTemplateResponse]
-	getSandboxLimits   *connect.Client[GetSandboxLimitsRequest, GetSandboxLimitsResponse]
-	setSandboxLimits   *connect.Client[SetSandboxLimitsRequest, SetSandboxLimitsResponse]
-	getEgress          *connect.Client[GetEgressRequest, GetEgressResponse]
-	setEgress          *connect.Client[SetEgressRequest, SetEgressResponse]
+	createSandbox           *connect.Client[CreateSandboxRequest, CreateSandboxResponse]
+	listSandboxes           *connect.Client[ListSandboxesRequest, ListSandboxesResponse]
+	getSandbox              *connect.Client[GetSandboxRequest, GetSandboxResponse]
+	stopSandbox             *connect.Client[StopSandboxRequest, StopSandboxResponse]
+	startSandbox            *connect.Client[StartSandboxRequest, StartSandboxResponse]
+	pauseSandbox            *connect.Client[PauseSandboxRequest, PauseSandboxResponse]
+	resumeSandbox           *connect.Client[ResumeSandboxRequest, ResumeSandboxResponse]
+	forkSandbox             *connect.Client[ForkSandboxRequest, ForkSandboxResponse]
+	removeSandbox           *connect.Client[RemoveSandboxRequest, RemoveSandboxResponse]
+	setSessionLimit         *connect.Client[SetSessionLimitRequest, SetSessionLimitResponse]
+	checkpointSandbox       *connect.Client[CheckpointSandboxRequest, CheckpointSandboxResponse]
+	rollbackSandbox         *connect.Client[RollbackSandboxRequest, RollbackSandboxResponse]
+	removeSandboxCheckpoint *connect.Client[RemoveSandboxCheckpointRequest, RemoveSandboxCheckpointResponse]
+	exec                    *connect.Client[ExecRequest, ExecResponse]
+	joinCommand             *connect.Client[JoinCommandRequest, ExecResponse]
+	listCommands            *connect.Client[ListCommandsRequest, ListCommandsResponse]
+	sendInput               *connect.Client[SendInputRequest, SendInputResponse]
+	signalCommand           *connect.Client[SignalCommandRequest, SignalCommandResponse]
+	resizeTerminal          *connect.Client[ResizeTerminalRequest, ResizeTerminalResponse]
+	statGuestFile           *connect.Client[StatGuestFileRequest, StatGuestFileResponse]
+	listGuestFiles          *connect.Client[ListGuestFilesRequest, ListGuestFilesResponse]
+	readGuestFile           *connect.Client[ReadGuestFileRequest, ReadGuestFileResponse]
+	writeGuestFile          *connect.Client[WriteGuestFileRequest, WriteGuestFileResponse]
+	makeGuestDirectory      *connect.Client[MakeGuestDirectoryRequest, MakeGuestDirectoryResponse]
+	moveGuestFile           *connect.Client[MoveGuestFileRequest, MoveGuestFileResponse]
+	removeGuestFile         *connect.Client[RemoveGuestFileRequest, RemoveGuestFileResponse]
+	watchGuestFiles         *connect.Client[WatchGuestFilesRequest, WatchGuestFilesResponse]
+	createTemplate          *connect.Client[CreateTemplateRequest, CreateTemplateResponse]
+	getTemplate             *connect.Client[GetTemplateRequest, GetTemplateResponse]
+	listTemplates           *connect.Client[ListTemplatesRequest, ListTemplatesResponse]
+	removeTemplate          *connect.Client[RemoveTemplateRequest, RemoveTemplateResponse]
+	getSandboxLimits        *connect.Client[GetSandboxLimitsRequest, GetSandboxLimitsResponse]
+	setSandboxLimits        *connect.Client[SetSandboxLimitsRequest, SetSandboxLimitsResponse]
+	getEgress               *connect.Client[GetEgressRequest, GetEgressResponse]
+	setEgress               *connect.Client[SetEgressRequest, SetEgressResponse]
 }
 
 // CreateSandbox calls coppice.v1.SandboxService.CreateSandbox.
@@ -507,6 +544,33 @@ func (c *sandboxServiceClient) RemoveSandbox(ctx context.Context, req *RemoveSan
 // SetSessionLimit calls coppice.v1.SandboxService.SetSessionLimit.
 func (c *sandboxServiceClient) SetSessionLimit(ctx context.Context, req *SetSessionLimitRequest) (*SetSessionLimitResponse, error) {
 	response, err := c.setSessionLimit.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// CheckpointSandbox calls coppice.v1.SandboxService.CheckpointSandbox.
+func (c *sandboxServiceClient) CheckpointSandbox(ctx context.Context, req *CheckpointSandboxRequest) (*CheckpointSandboxResponse, error) {
+	response, err := c.checkpointSandbox.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// RollbackSandbox calls coppice.v1.SandboxService.RollbackSandbox.
+func (c *sandboxServiceClient) RollbackSandbox(ctx context.Context, req *RollbackSandboxRequest) (*RollbackSandboxResponse, error) {
+	response, err := c.rollbackSandbox.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// RemoveSandboxCheckpoint calls coppice.v1.SandboxService.RemoveSandboxCheckpoint.
+func (c *sandboxServiceClient) RemoveSandboxCheckpoint(ctx context.Context, req *RemoveSandboxCheckpointRequest) (*RemoveSandboxCheckpointResponse, error) {
+	response, err := c.removeSandboxCheckpoint.CallUnary(ctx, connect.NewRequest(req))
 	if response != nil {
 		return response.Msg, err
 	}
@@ -706,6 +770,13 @@ type SandboxServiceHandler interface {
 	RemoveSandbox(context.Context, *RemoveSandboxRequest) (*RemoveSandboxResponse, error)
 	// SetSessionLimit changes a sandbox's session limit. For one that is running, the new limit counts from now.
 	SetSessionLimit(context.Context, *SetSessionLimitRequest) (*SetSessionLimitResponse, error)
+	// CheckpointSandbox keeps a running or paused sandbox's disks and memory under a name.
+	CheckpointSandbox(context.Context, *CheckpointSandboxRequest) (*CheckpointSandboxResponse, error)
+	// RollbackSandbox returns a sandbox's disks and memory to such a checkpoint. Its present files are checkpointed first,
+	// and its present processes are lost. A sandbox that was running is running afterwards, and any other is paused.
+	RollbackSandbox(context.Context, *RollbackSandboxRequest) (*RollbackSandboxResponse, error)
+	// RemoveSandboxCheckpoint removes such a checkpoint for good.
+	RemoveSandboxCheckpoint(context.Context, *RemoveSandboxCheckpointRequest) (*RemoveSandboxCheckpointResponse, error)
 	// Exec runs a command, and streams its id, its output, and then its exit status. If the caller disconnects, the
 	// command is killed, unless it was started with background set.
 	Exec(context.Context, *ExecRequest, *connect.ServerStream[ExecResponse]) error
@@ -808,6 +879,24 @@ func NewSandboxServiceHandler(svc SandboxServiceHandler, opts ...connect.Handler
 		SandboxServiceSetSessionLimitProcedure,
 		svc.SetSessionLimit,
 		connect.WithSchema(sandboxServiceMethods.ByName("SetSessionLimit")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceCheckpointSandboxHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceCheckpointSandboxProcedure,
+		svc.CheckpointSandbox,
+		connect.WithSchema(sandboxServiceMethods.ByName("CheckpointSandbox")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceRollbackSandboxHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceRollbackSandboxProcedure,
+		svc.RollbackSandbox,
+		connect.WithSchema(sandboxServiceMethods.ByName("RollbackSandbox")),
+		connect.WithHandlerOptions(opts...),
+	)
+	sandboxServiceRemoveSandboxCheckpointHandler := connect.NewUnaryHandlerSimple(
+		SandboxServiceRemoveSandboxCheckpointProcedure,
+		svc.RemoveSandboxCheckpoint,
+		connect.WithSchema(sandboxServiceMethods.ByName("RemoveSandboxCheckpoint")),
 		connect.WithHandlerOptions(opts...),
 	)
 	sandboxServiceExecHandler := connect.NewServerStreamHandlerSimple(
@@ -964,6 +1053,12 @@ func NewSandboxServiceHandler(svc SandboxServiceHandler, opts ...connect.Handler
 			sandboxServiceRemoveSandboxHandler.ServeHTTP(w, r)
 		case SandboxServiceSetSessionLimitProcedure:
 			sandboxServiceSetSessionLimitHandler.ServeHTTP(w, r)
+		case SandboxServiceCheckpointSandboxProcedure:
+			sandboxServiceCheckpointSandboxHandler.ServeHTTP(w, r)
+		case SandboxServiceRollbackSandboxProcedure:
+			sandboxServiceRollbackSandboxHandler.ServeHTTP(w, r)
+		case SandboxServiceRemoveSandboxCheckpointProcedure:
+			sandboxServiceRemoveSandboxCheckpointHandler.ServeHTTP(w, r)
 		case SandboxServiceExecProcedure:
 			sandboxServiceExecHandler.ServeHTTP(w, r)
 		case SandboxServiceJoinCommandProcedure:
@@ -1055,6 +1150,18 @@ func (UnimplementedSandboxServiceHandler) RemoveSandbox(context.Context, *Remove
 
 func (UnimplementedSandboxServiceHandler) SetSessionLimit(context.Context, *SetSessionLimitRequest) (*SetSessionLimitResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.SetSessionLimit is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) CheckpointSandbox(context.Context, *CheckpointSandboxRequest) (*CheckpointSandboxResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.CheckpointSandbox is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) RollbackSandbox(context.Context, *RollbackSandboxRequest) (*RollbackSandboxResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.RollbackSandbox is not implemented"))
+}
+
+func (UnimplementedSandboxServiceHandler) RemoveSandboxCheckpoint(context.Context, *RemoveSandboxCheckpointRequest) (*RemoveSandboxCheckpointResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.SandboxService.RemoveSandboxCheckpoint is not implemented"))
 }
 
 func (UnimplementedSandboxServiceHandler) Exec(context.Context, *ExecRequest, *connect.ServerStream[ExecResponse]) error {

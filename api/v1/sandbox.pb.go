@@ -44,7 +44,9 @@ type Sandbox struct {
 	// The template that it, or the sandbox that it was forked from, was made from.
 	Template string `protobuf:"bytes,11,opt,name=template,proto3" json:"template,omitempty"`
 	// The size of its root disk when it was made.
-	DiskSize      int64 `protobuf:"varint,12,opt,name=disk_size,json=diskSize,proto3" json:"disk_size,omitempty"`
+	DiskSize int64 `protobuf:"varint,12,opt,name=disk_size,json=diskSize,proto3" json:"disk_size,omitempty"`
+	// The names of the checkpoints that hold its memory too, oldest first.
+	Checkpoints   []string `protobuf:"bytes,13,rep,name=checkpoints,proto3" json:"checkpoints,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -161,6 +163,13 @@ func (x *Sandbox) GetDiskSize() int64 {
 		return x.DiskSize
 	}
 	return 0
+}
+
+func (x *Sandbox) GetCheckpoints() []string {
+	if x != nil {
+		return x.Checkpoints
+	}
+	return nil
 }
 
 type SandboxSettings struct {
@@ -315,7 +324,7 @@ func (x *SandboxSettings) GetPublicPorts() bool {
 // SandboxReport says what survived the last interruption.
 type SandboxReport struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// "created", "paused", "forked", "stopped", "vm_died" or "host_died".
+	// "created", "paused", "forked", "rolled_back", "stopped", "vm_died" or "host_died".
 	Event string `protobuf:"bytes,1,opt,name=event,proto3" json:"event,omitempty"`
 	// The cause, for people to read.
 	Detail string `protobuf:"bytes,2,opt,name=detail,proto3" json:"detail,omitempty"`
@@ -1445,6 +1454,297 @@ func (x *SetSessionLimitResponse) GetSandbox() *Sandbox {
 	return nil
 }
 
+type CheckpointSandboxRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The default is a random name.
+	Checkpoint    string `protobuf:"bytes,2,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckpointSandboxRequest) Reset() {
+	*x = CheckpointSandboxRequest{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckpointSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckpointSandboxRequest) ProtoMessage() {}
+
+func (x *CheckpointSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckpointSandboxRequest.ProtoReflect.Descriptor instead.
+func (*CheckpointSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *CheckpointSandboxRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *CheckpointSandboxRequest) GetCheckpoint() string {
+	if x != nil {
+		return x.Checkpoint
+	}
+	return ""
+}
+
+type CheckpointSandboxResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Checkpoint    string                 `protobuf:"bytes,1,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckpointSandboxResponse) Reset() {
+	*x = CheckpointSandboxResponse{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckpointSandboxResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckpointSandboxResponse) ProtoMessage() {}
+
+func (x *CheckpointSandboxResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckpointSandboxResponse.ProtoReflect.Descriptor instead.
+func (*CheckpointSandboxResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *CheckpointSandboxResponse) GetCheckpoint() string {
+	if x != nil {
+		return x.Checkpoint
+	}
+	return ""
+}
+
+type RollbackSandboxRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The default is the latest.
+	Checkpoint    string `protobuf:"bytes,2,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RollbackSandboxRequest) Reset() {
+	*x = RollbackSandboxRequest{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RollbackSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RollbackSandboxRequest) ProtoMessage() {}
+
+func (x *RollbackSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RollbackSandboxRequest.ProtoReflect.Descriptor instead.
+func (*RollbackSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *RollbackSandboxRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *RollbackSandboxRequest) GetCheckpoint() string {
+	if x != nil {
+		return x.Checkpoint
+	}
+	return ""
+}
+
+type RollbackSandboxResponse struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox *Sandbox               `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// The checkpoint of the root disk that holds its files from before the rollback.
+	Saved         string `protobuf:"bytes,2,opt,name=saved,proto3" json:"saved,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RollbackSandboxResponse) Reset() {
+	*x = RollbackSandboxResponse{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RollbackSandboxResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RollbackSandboxResponse) ProtoMessage() {}
+
+func (x *RollbackSandboxResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RollbackSandboxResponse.ProtoReflect.Descriptor instead.
+func (*RollbackSandboxResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{26}
+}
+
+func (x *RollbackSandboxResponse) GetSandbox() *Sandbox {
+	if x != nil {
+		return x.Sandbox
+	}
+	return nil
+}
+
+func (x *RollbackSandboxResponse) GetSaved() string {
+	if x != nil {
+		return x.Saved
+	}
+	return ""
+}
+
+type RemoveSandboxCheckpointRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Checkpoint    string                 `protobuf:"bytes,2,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveSandboxCheckpointRequest) Reset() {
+	*x = RemoveSandboxCheckpointRequest{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveSandboxCheckpointRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveSandboxCheckpointRequest) ProtoMessage() {}
+
+func (x *RemoveSandboxCheckpointRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveSandboxCheckpointRequest.ProtoReflect.Descriptor instead.
+func (*RemoveSandboxCheckpointRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{27}
+}
+
+func (x *RemoveSandboxCheckpointRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *RemoveSandboxCheckpointRequest) GetCheckpoint() string {
+	if x != nil {
+		return x.Checkpoint
+	}
+	return ""
+}
+
+type RemoveSandboxCheckpointResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveSandboxCheckpointResponse) Reset() {
+	*x = RemoveSandboxCheckpointResponse{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveSandboxCheckpointResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveSandboxCheckpointResponse) ProtoMessage() {}
+
+func (x *RemoveSandboxCheckpointResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveSandboxCheckpointResponse.ProtoReflect.Descriptor instead.
+func (*RemoveSandboxCheckpointResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{28}
+}
+
 type ExecRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -1464,14 +1764,17 @@ type ExecRequest struct {
 	// If set, the command runs on a terminal of this size. All of its output is then stdout, and it takes input.
 	Terminal *TerminalSize `protobuf:"bytes,8,opt,name=terminal,proto3" json:"terminal,omitempty"`
 	// True if the command is to go on when the caller disconnects.
-	Background    bool `protobuf:"varint,9,opt,name=background,proto3" json:"background,omitempty"`
+	Background bool `protobuf:"varint,9,opt,name=background,proto3" json:"background,omitempty"`
+	// True to roll the whole sandbox back, memory and disks, unless the command exits with 0. That happens too if the
+	// caller disconnects, or the sandbox is paused or dies meanwhile.
+	Try           bool `protobuf:"varint,10,opt,name=try,proto3" json:"try,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[23]
+	mi := &file_api_v1_sandbox_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1483,7 +1786,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[23]
+	mi := &file_api_v1_sandbox_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1496,7 +1799,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{23}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ExecRequest) GetName() string {
@@ -1562,6 +1865,13 @@ func (x *ExecRequest) GetBackground() bool {
 	return false
 }
 
+func (x *ExecRequest) GetTry() bool {
+	if x != nil {
+		return x.Try
+	}
+	return false
+}
+
 type TerminalSize struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Rows          uint32                 `protobuf:"varint,1,opt,name=rows,proto3" json:"rows,omitempty"`
@@ -1572,7 +1882,7 @@ type TerminalSize struct {
 
 func (x *TerminalSize) Reset() {
 	*x = TerminalSize{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[24]
+	mi := &file_api_v1_sandbox_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1584,7 +1894,7 @@ func (x *TerminalSize) String() string {
 func (*TerminalSize) ProtoMessage() {}
 
 func (x *TerminalSize) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[24]
+	mi := &file_api_v1_sandbox_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1597,7 +1907,7 @@ func (x *TerminalSize) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TerminalSize.ProtoReflect.Descriptor instead.
 func (*TerminalSize) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{24}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *TerminalSize) GetRows() uint32 {
@@ -1634,7 +1944,7 @@ type Command struct {
 
 func (x *Command) Reset() {
 	*x = Command{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[25]
+	mi := &file_api_v1_sandbox_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1646,7 +1956,7 @@ func (x *Command) String() string {
 func (*Command) ProtoMessage() {}
 
 func (x *Command) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[25]
+	mi := &file_api_v1_sandbox_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1659,7 +1969,7 @@ func (x *Command) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command.ProtoReflect.Descriptor instead.
 func (*Command) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{25}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *Command) GetId() string {
@@ -1743,7 +2053,7 @@ type ExecResponse struct {
 
 func (x *ExecResponse) Reset() {
 	*x = ExecResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[26]
+	mi := &file_api_v1_sandbox_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1755,7 +2065,7 @@ func (x *ExecResponse) String() string {
 func (*ExecResponse) ProtoMessage() {}
 
 func (x *ExecResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[26]
+	mi := &file_api_v1_sandbox_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1768,7 +2078,7 @@ func (x *ExecResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecResponse.ProtoReflect.Descriptor instead.
 func (*ExecResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{26}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *ExecResponse) GetStep() isExecResponse_Step {
@@ -1872,14 +2182,16 @@ type Exit struct {
 	Status   int32 `protobuf:"varint,1,opt,name=status,proto3" json:"status,omitempty"`
 	TimedOut bool  `protobuf:"varint,2,opt,name=timed_out,json=timedOut,proto3" json:"timed_out,omitempty"`
 	// The signal that ended it, if one did.
-	Signal        int32 `protobuf:"varint,3,opt,name=signal,proto3" json:"signal,omitempty"`
+	Signal int32 `protobuf:"varint,3,opt,name=signal,proto3" json:"signal,omitempty"`
+	// Set if a try was rolled back: the checkpoint of the root disk that holds the files that it left.
+	Saved         string `protobuf:"bytes,4,opt,name=saved,proto3" json:"saved,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[27]
+	mi := &file_api_v1_sandbox_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1891,7 +2203,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[27]
+	mi := &file_api_v1_sandbox_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1904,7 +2216,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{27}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *Exit) GetStatus() int32 {
@@ -1928,6 +2240,13 @@ func (x *Exit) GetSignal() int32 {
 	return 0
 }
 
+func (x *Exit) GetSaved() string {
+	if x != nil {
+		return x.Saved
+	}
+	return ""
+}
+
 type JoinCommandRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -1940,7 +2259,7 @@ type JoinCommandRequest struct {
 
 func (x *JoinCommandRequest) Reset() {
 	*x = JoinCommandRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[28]
+	mi := &file_api_v1_sandbox_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1952,7 +2271,7 @@ func (x *JoinCommandRequest) String() string {
 func (*JoinCommandRequest) ProtoMessage() {}
 
 func (x *JoinCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[28]
+	mi := &file_api_v1_sandbox_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1965,7 +2284,7 @@ func (x *JoinCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinCommandRequest.ProtoReflect.Descriptor instead.
 func (*JoinCommandRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{28}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *JoinCommandRequest) GetName() string {
@@ -2001,7 +2320,7 @@ type ListCommandsRequest struct {
 
 func (x *ListCommandsRequest) Reset() {
 	*x = ListCommandsRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[29]
+	mi := &file_api_v1_sandbox_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2013,7 +2332,7 @@ func (x *ListCommandsRequest) String() string {
 func (*ListCommandsRequest) ProtoMessage() {}
 
 func (x *ListCommandsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[29]
+	mi := &file_api_v1_sandbox_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2026,7 +2345,7 @@ func (x *ListCommandsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCommandsRequest.ProtoReflect.Descriptor instead.
 func (*ListCommandsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{29}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *ListCommandsRequest) GetName() string {
@@ -2062,7 +2381,7 @@ type ListCommandsResponse struct {
 
 func (x *ListCommandsResponse) Reset() {
 	*x = ListCommandsResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[30]
+	mi := &file_api_v1_sandbox_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2074,7 +2393,7 @@ func (x *ListCommandsResponse) String() string {
 func (*ListCommandsResponse) ProtoMessage() {}
 
 func (x *ListCommandsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[30]
+	mi := &file_api_v1_sandbox_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2087,7 +2406,7 @@ func (x *ListCommandsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCommandsResponse.ProtoReflect.Descriptor instead.
 func (*ListCommandsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{30}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *ListCommandsResponse) GetCommands() []*Command {
@@ -2116,7 +2435,7 @@ type SignalCommandRequest struct {
 
 func (x *SignalCommandRequest) Reset() {
 	*x = SignalCommandRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[31]
+	mi := &file_api_v1_sandbox_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2128,7 +2447,7 @@ func (x *SignalCommandRequest) String() string {
 func (*SignalCommandRequest) ProtoMessage() {}
 
 func (x *SignalCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[31]
+	mi := &file_api_v1_sandbox_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2141,7 +2460,7 @@ func (x *SignalCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalCommandRequest.ProtoReflect.Descriptor instead.
 func (*SignalCommandRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{31}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *SignalCommandRequest) GetName() string {
@@ -2173,7 +2492,7 @@ type SignalCommandResponse struct {
 
 func (x *SignalCommandResponse) Reset() {
 	*x = SignalCommandResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[32]
+	mi := &file_api_v1_sandbox_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2185,7 +2504,7 @@ func (x *SignalCommandResponse) String() string {
 func (*SignalCommandResponse) ProtoMessage() {}
 
 func (x *SignalCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[32]
+	mi := &file_api_v1_sandbox_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2198,7 +2517,7 @@ func (x *SignalCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalCommandResponse.ProtoReflect.Descriptor instead.
 func (*SignalCommandResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{32}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{38}
 }
 
 type ResizeTerminalRequest struct {
@@ -2212,7 +2531,7 @@ type ResizeTerminalRequest struct {
 
 func (x *ResizeTerminalRequest) Reset() {
 	*x = ResizeTerminalRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[33]
+	mi := &file_api_v1_sandbox_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2224,7 +2543,7 @@ func (x *ResizeTerminalRequest) String() string {
 func (*ResizeTerminalRequest) ProtoMessage() {}
 
 func (x *ResizeTerminalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[33]
+	mi := &file_api_v1_sandbox_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2237,7 +2556,7 @@ func (x *ResizeTerminalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeTerminalRequest.ProtoReflect.Descriptor instead.
 func (*ResizeTerminalRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{33}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ResizeTerminalRequest) GetName() string {
@@ -2269,7 +2588,7 @@ type ResizeTerminalResponse struct {
 
 func (x *ResizeTerminalResponse) Reset() {
 	*x = ResizeTerminalResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[34]
+	mi := &file_api_v1_sandbox_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2281,7 +2600,7 @@ func (x *ResizeTerminalResponse) String() string {
 func (*ResizeTerminalResponse) ProtoMessage() {}
 
 func (x *ResizeTerminalResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[34]
+	mi := &file_api_v1_sandbox_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2294,7 +2613,7 @@ func (x *ResizeTerminalResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeTerminalResponse.ProtoReflect.Descriptor instead.
 func (*ResizeTerminalResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{34}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{40}
 }
 
 // The first message of the stream names the command, any message may have data, and the last sets end.
@@ -2312,7 +2631,7 @@ type SendInputRequest struct {
 
 func (x *SendInputRequest) Reset() {
 	*x = SendInputRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[35]
+	mi := &file_api_v1_sandbox_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2324,7 +2643,7 @@ func (x *SendInputRequest) String() string {
 func (*SendInputRequest) ProtoMessage() {}
 
 func (x *SendInputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[35]
+	mi := &file_api_v1_sandbox_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2337,7 +2656,7 @@ func (x *SendInputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SendInputRequest.ProtoReflect.Descriptor instead.
 func (*SendInputRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{35}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *SendInputRequest) GetName() string {
@@ -2383,7 +2702,7 @@ type SendInputResponse struct {
 
 func (x *SendInputResponse) Reset() {
 	*x = SendInputResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[36]
+	mi := &file_api_v1_sandbox_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2395,7 +2714,7 @@ func (x *SendInputResponse) String() string {
 func (*SendInputResponse) ProtoMessage() {}
 
 func (x *SendInputResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[36]
+	mi := &file_api_v1_sandbox_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2408,7 +2727,7 @@ func (x *SendInputResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SendInputResponse.ProtoReflect.Descriptor instead.
 func (*SendInputResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{36}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{42}
 }
 
 // Template is a sandbox that has booted, from which others are forked. A token may do to it what it may do to its disk.
@@ -2428,7 +2747,7 @@ type Template struct {
 
 func (x *Template) Reset() {
 	*x = Template{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[37]
+	mi := &file_api_v1_sandbox_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2440,7 +2759,7 @@ func (x *Template) String() string {
 func (*Template) ProtoMessage() {}
 
 func (x *Template) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[37]
+	mi := &file_api_v1_sandbox_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2453,7 +2772,7 @@ func (x *Template) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Template.ProtoReflect.Descriptor instead.
 func (*Template) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{37}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *Template) GetName() string {
@@ -2509,7 +2828,7 @@ type CreateTemplateRequest struct {
 
 func (x *CreateTemplateRequest) Reset() {
 	*x = CreateTemplateRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[38]
+	mi := &file_api_v1_sandbox_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2521,7 +2840,7 @@ func (x *CreateTemplateRequest) String() string {
 func (*CreateTemplateRequest) ProtoMessage() {}
 
 func (x *CreateTemplateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[38]
+	mi := &file_api_v1_sandbox_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2534,7 +2853,7 @@ func (x *CreateTemplateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTemplateRequest.ProtoReflect.Descriptor instead.
 func (*CreateTemplateRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{38}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *CreateTemplateRequest) GetName() string {
@@ -2560,7 +2879,7 @@ type CreateTemplateResponse struct {
 
 func (x *CreateTemplateResponse) Reset() {
 	*x = CreateTemplateResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[39]
+	mi := &file_api_v1_sandbox_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2572,7 +2891,7 @@ func (x *CreateTemplateResponse) String() string {
 func (*CreateTemplateResponse) ProtoMessage() {}
 
 func (x *CreateTemplateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[39]
+	mi := &file_api_v1_sandbox_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2585,7 +2904,7 @@ func (x *CreateTemplateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTemplateResponse.ProtoReflect.Descriptor instead.
 func (*CreateTemplateResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{39}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *CreateTemplateResponse) GetTemplate() *Template {
@@ -2604,7 +2923,7 @@ type GetTemplateRequest struct {
 
 func (x *GetTemplateRequest) Reset() {
 	*x = GetTemplateRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[40]
+	mi := &file_api_v1_sandbox_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2616,7 +2935,7 @@ func (x *GetTemplateRequest) String() string {
 func (*GetTemplateRequest) ProtoMessage() {}
 
 func (x *GetTemplateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[40]
+	mi := &file_api_v1_sandbox_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2629,7 +2948,7 @@ func (x *GetTemplateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTemplateRequest.ProtoReflect.Descriptor instead.
 func (*GetTemplateRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{40}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *GetTemplateRequest) GetName() string {
@@ -2648,7 +2967,7 @@ type GetTemplateResponse struct {
 
 func (x *GetTemplateResponse) Reset() {
 	*x = GetTemplateResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[41]
+	mi := &file_api_v1_sandbox_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2660,7 +2979,7 @@ func (x *GetTemplateResponse) String() string {
 func (*GetTemplateResponse) ProtoMessage() {}
 
 func (x *GetTemplateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[41]
+	mi := &file_api_v1_sandbox_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2673,7 +2992,7 @@ func (x *GetTemplateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTemplateResponse.ProtoReflect.Descriptor instead.
 func (*GetTemplateResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{41}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *GetTemplateResponse) GetTemplate() *Template {
@@ -2694,7 +3013,7 @@ type ListTemplatesRequest struct {
 
 func (x *ListTemplatesRequest) Reset() {
 	*x = ListTemplatesRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[42]
+	mi := &file_api_v1_sandbox_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2706,7 +3025,7 @@ func (x *ListTemplatesRequest) String() string {
 func (*ListTemplatesRequest) ProtoMessage() {}
 
 func (x *ListTemplatesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[42]
+	mi := &file_api_v1_sandbox_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2719,7 +3038,7 @@ func (x *ListTemplatesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTemplatesRequest.ProtoReflect.Descriptor instead.
 func (*ListTemplatesRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{42}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *ListTemplatesRequest) GetLimit() int32 {
@@ -2747,7 +3066,7 @@ type ListTemplatesResponse struct {
 
 func (x *ListTemplatesResponse) Reset() {
 	*x = ListTemplatesResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[43]
+	mi := &file_api_v1_sandbox_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2759,7 +3078,7 @@ func (x *ListTemplatesResponse) String() string {
 func (*ListTemplatesResponse) ProtoMessage() {}
 
 func (x *ListTemplatesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[43]
+	mi := &file_api_v1_sandbox_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2772,7 +3091,7 @@ func (x *ListTemplatesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTemplatesResponse.ProtoReflect.Descriptor instead.
 func (*ListTemplatesResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{43}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *ListTemplatesResponse) GetTemplates() []*Template {
@@ -2798,7 +3117,7 @@ type RemoveTemplateRequest struct {
 
 func (x *RemoveTemplateRequest) Reset() {
 	*x = RemoveTemplateRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[44]
+	mi := &file_api_v1_sandbox_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2810,7 +3129,7 @@ func (x *RemoveTemplateRequest) String() string {
 func (*RemoveTemplateRequest) ProtoMessage() {}
 
 func (x *RemoveTemplateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[44]
+	mi := &file_api_v1_sandbox_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2823,7 +3142,7 @@ func (x *RemoveTemplateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTemplateRequest.ProtoReflect.Descriptor instead.
 func (*RemoveTemplateRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{44}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *RemoveTemplateRequest) GetName() string {
@@ -2841,7 +3160,7 @@ type RemoveTemplateResponse struct {
 
 func (x *RemoveTemplateResponse) Reset() {
 	*x = RemoveTemplateResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[45]
+	mi := &file_api_v1_sandbox_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2853,7 +3172,7 @@ func (x *RemoveTemplateResponse) String() string {
 func (*RemoveTemplateResponse) ProtoMessage() {}
 
 func (x *RemoveTemplateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[45]
+	mi := &file_api_v1_sandbox_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2866,7 +3185,7 @@ func (x *RemoveTemplateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTemplateResponse.ProtoReflect.Descriptor instead.
 func (*RemoveTemplateResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{45}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{51}
 }
 
 // SandboxResources are totals over a tenant's running sandboxes. In a limit, zero means none.
@@ -2881,7 +3200,7 @@ type SandboxResources struct {
 
 func (x *SandboxResources) Reset() {
 	*x = SandboxResources{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[46]
+	mi := &file_api_v1_sandbox_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2893,7 +3212,7 @@ func (x *SandboxResources) String() string {
 func (*SandboxResources) ProtoMessage() {}
 
 func (x *SandboxResources) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[46]
+	mi := &file_api_v1_sandbox_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2906,7 +3225,7 @@ func (x *SandboxResources) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SandboxResources.ProtoReflect.Descriptor instead.
 func (*SandboxResources) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{46}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *SandboxResources) GetSandboxes() int64 {
@@ -2938,7 +3257,7 @@ type GetSandboxLimitsRequest struct {
 
 func (x *GetSandboxLimitsRequest) Reset() {
 	*x = GetSandboxLimitsRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[47]
+	mi := &file_api_v1_sandbox_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2950,7 +3269,7 @@ func (x *GetSandboxLimitsRequest) String() string {
 func (*GetSandboxLimitsRequest) ProtoMessage() {}
 
 func (x *GetSandboxLimitsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[47]
+	mi := &file_api_v1_sandbox_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2963,7 +3282,7 @@ func (x *GetSandboxLimitsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSandboxLimitsRequest.ProtoReflect.Descriptor instead.
 func (*GetSandboxLimitsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{47}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{53}
 }
 
 type GetSandboxLimitsResponse struct {
@@ -2976,7 +3295,7 @@ type GetSandboxLimitsResponse struct {
 
 func (x *GetSandboxLimitsResponse) Reset() {
 	*x = GetSandboxLimitsResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[48]
+	mi := &file_api_v1_sandbox_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2988,7 +3307,7 @@ func (x *GetSandboxLimitsResponse) String() string {
 func (*GetSandboxLimitsResponse) ProtoMessage() {}
 
 func (x *GetSandboxLimitsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[48]
+	mi := &file_api_v1_sandbox_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3001,7 +3320,7 @@ func (x *GetSandboxLimitsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSandboxLimitsResponse.ProtoReflect.Descriptor instead.
 func (*GetSandboxLimitsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{48}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *GetSandboxLimitsResponse) GetLimits() *SandboxResources {
@@ -3030,7 +3349,7 @@ type SetSandboxLimitsRequest struct {
 
 func (x *SetSandboxLimitsRequest) Reset() {
 	*x = SetSandboxLimitsRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[49]
+	mi := &file_api_v1_sandbox_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3042,7 +3361,7 @@ func (x *SetSandboxLimitsRequest) String() string {
 func (*SetSandboxLimitsRequest) ProtoMessage() {}
 
 func (x *SetSandboxLimitsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[49]
+	mi := &file_api_v1_sandbox_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3055,7 +3374,7 @@ func (x *SetSandboxLimitsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetSandboxLimitsRequest.ProtoReflect.Descriptor instead.
 func (*SetSandboxLimitsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{49}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *SetSandboxLimitsRequest) GetSandboxes() int64 {
@@ -3087,7 +3406,7 @@ type SetSandboxLimitsResponse struct {
 
 func (x *SetSandboxLimitsResponse) Reset() {
 	*x = SetSandboxLimitsResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[50]
+	mi := &file_api_v1_sandbox_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3099,7 +3418,7 @@ func (x *SetSandboxLimitsResponse) String() string {
 func (*SetSandboxLimitsResponse) ProtoMessage() {}
 
 func (x *SetSandboxLimitsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[50]
+	mi := &file_api_v1_sandbox_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3112,7 +3431,7 @@ func (x *SetSandboxLimitsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetSandboxLimitsResponse.ProtoReflect.Descriptor instead.
 func (*SetSandboxLimitsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{50}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{56}
 }
 
 type Egress struct {
@@ -3127,7 +3446,7 @@ type Egress struct {
 
 func (x *Egress) Reset() {
 	*x = Egress{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[51]
+	mi := &file_api_v1_sandbox_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3139,7 +3458,7 @@ func (x *Egress) String() string {
 func (*Egress) ProtoMessage() {}
 
 func (x *Egress) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[51]
+	mi := &file_api_v1_sandbox_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3152,7 +3471,7 @@ func (x *Egress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Egress.ProtoReflect.Descriptor instead.
 func (*Egress) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{51}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *Egress) GetAllow() []string {
@@ -3192,7 +3511,7 @@ type Secret struct {
 
 func (x *Secret) Reset() {
 	*x = Secret{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[52]
+	mi := &file_api_v1_sandbox_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3204,7 +3523,7 @@ func (x *Secret) String() string {
 func (*Secret) ProtoMessage() {}
 
 func (x *Secret) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[52]
+	mi := &file_api_v1_sandbox_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3217,7 +3536,7 @@ func (x *Secret) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Secret.ProtoReflect.Descriptor instead.
 func (*Secret) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{52}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{58}
 }
 
 func (x *Secret) GetHost() string {
@@ -3263,7 +3582,7 @@ type EgressDecision struct {
 
 func (x *EgressDecision) Reset() {
 	*x = EgressDecision{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[53]
+	mi := &file_api_v1_sandbox_proto_msgTypes[59]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3275,7 +3594,7 @@ func (x *EgressDecision) String() string {
 func (*EgressDecision) ProtoMessage() {}
 
 func (x *EgressDecision) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[53]
+	mi := &file_api_v1_sandbox_proto_msgTypes[59]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3288,7 +3607,7 @@ func (x *EgressDecision) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EgressDecision.ProtoReflect.Descriptor instead.
 func (*EgressDecision) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{53}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{59}
 }
 
 func (x *EgressDecision) GetTime() *timestamppb.Timestamp {
@@ -3335,7 +3654,7 @@ type GetEgressRequest struct {
 
 func (x *GetEgressRequest) Reset() {
 	*x = GetEgressRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[54]
+	mi := &file_api_v1_sandbox_proto_msgTypes[60]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3347,7 +3666,7 @@ func (x *GetEgressRequest) String() string {
 func (*GetEgressRequest) ProtoMessage() {}
 
 func (x *GetEgressRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[54]
+	mi := &file_api_v1_sandbox_proto_msgTypes[60]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3360,7 +3679,7 @@ func (x *GetEgressRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetEgressRequest.ProtoReflect.Descriptor instead.
 func (*GetEgressRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{54}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{60}
 }
 
 func (x *GetEgressRequest) GetName() string {
@@ -3379,7 +3698,7 @@ type GetEgressResponse struct {
 
 func (x *GetEgressResponse) Reset() {
 	*x = GetEgressResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[55]
+	mi := &file_api_v1_sandbox_proto_msgTypes[61]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3391,7 +3710,7 @@ func (x *GetEgressResponse) String() string {
 func (*GetEgressResponse) ProtoMessage() {}
 
 func (x *GetEgressResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[55]
+	mi := &file_api_v1_sandbox_proto_msgTypes[61]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3404,7 +3723,7 @@ func (x *GetEgressResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetEgressResponse.ProtoReflect.Descriptor instead.
 func (*GetEgressResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{55}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{61}
 }
 
 func (x *GetEgressResponse) GetEgress() *Egress {
@@ -3433,7 +3752,7 @@ type SetEgressRequest struct {
 
 func (x *SetEgressRequest) Reset() {
 	*x = SetEgressRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[56]
+	mi := &file_api_v1_sandbox_proto_msgTypes[62]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3445,7 +3764,7 @@ func (x *SetEgressRequest) String() string {
 func (*SetEgressRequest) ProtoMessage() {}
 
 func (x *SetEgressRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[56]
+	mi := &file_api_v1_sandbox_proto_msgTypes[62]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3458,7 +3777,7 @@ func (x *SetEgressRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetEgressRequest.ProtoReflect.Descriptor instead.
 func (*SetEgressRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{56}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{62}
 }
 
 func (x *SetEgressRequest) GetName() string {
@@ -3512,7 +3831,7 @@ type SetEgressResponse struct {
 
 func (x *SetEgressResponse) Reset() {
 	*x = SetEgressResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[57]
+	mi := &file_api_v1_sandbox_proto_msgTypes[63]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3524,7 +3843,7 @@ func (x *SetEgressResponse) String() string {
 func (*SetEgressResponse) ProtoMessage() {}
 
 func (x *SetEgressResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[57]
+	mi := &file_api_v1_sandbox_proto_msgTypes[63]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3537,7 +3856,7 @@ func (x *SetEgressResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetEgressResponse.ProtoReflect.Descriptor instead.
 func (*SetEgressResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{57}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{63}
 }
 
 func (x *SetEgressResponse) GetEgress() *Egress {
@@ -3552,7 +3871,7 @@ var File_api_v1_sandbox_proto protoreflect.FileDescriptor
 const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
 	"\x14api/v1/sandbox.proto\x12\n" +
-	"coppice.v1\x1a\x1aapi/v1/sandbox_files.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xad\x03\n" +
+	"coppice.v1\x1a\x1aapi/v1/sandbox_files.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcf\x03\n" +
 	"\aSandbox\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x127\n" +
@@ -3568,7 +3887,8 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\bdeadline\x18\n" +
 	" \x01(\v2\x1a.google.protobuf.TimestampR\bdeadline\x12\x1a\n" +
 	"\btemplate\x18\v \x01(\tR\btemplate\x12\x1b\n" +
-	"\tdisk_size\x18\f \x01(\x03R\bdiskSize\"\xef\x03\n" +
+	"\tdisk_size\x18\f \x01(\x03R\bdiskSize\x12 \n" +
+	"\vcheckpoints\x18\r \x03(\tR\vcheckpoints\"\xef\x03\n" +
 	"\x0fSandboxSettings\x12\x18\n" +
 	"\aruntime\x18\x01 \x01(\tR\aruntime\x12\x12\n" +
 	"\x04cpus\x18\x02 \x01(\x05R\x04cpus\x12\x16\n" +
@@ -3655,7 +3975,30 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\vonly_extend\x18\x03 \x01(\bR\n" +
 	"onlyExtend\"H\n" +
 	"\x17SetSessionLimitResponse\x12-\n" +
-	"\asandbox\x18\x01 \x01(\v2\x13.coppice.v1.SandboxR\asandbox\"\x94\x02\n" +
+	"\asandbox\x18\x01 \x01(\v2\x13.coppice.v1.SandboxR\asandbox\"N\n" +
+	"\x18CheckpointSandboxRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1e\n" +
+	"\n" +
+	"checkpoint\x18\x02 \x01(\tR\n" +
+	"checkpoint\";\n" +
+	"\x19CheckpointSandboxResponse\x12\x1e\n" +
+	"\n" +
+	"checkpoint\x18\x01 \x01(\tR\n" +
+	"checkpoint\"L\n" +
+	"\x16RollbackSandboxRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1e\n" +
+	"\n" +
+	"checkpoint\x18\x02 \x01(\tR\n" +
+	"checkpoint\"^\n" +
+	"\x17RollbackSandboxResponse\x12-\n" +
+	"\asandbox\x18\x01 \x01(\v2\x13.coppice.v1.SandboxR\asandbox\x12\x14\n" +
+	"\x05saved\x18\x02 \x01(\tR\x05saved\"T\n" +
+	"\x1eRemoveSandboxCheckpointRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1e\n" +
+	"\n" +
+	"checkpoint\x18\x02 \x01(\tR\n" +
+	"checkpoint\"!\n" +
+	"\x1fRemoveSandboxCheckpointResponse\"\xa6\x02\n" +
 	"\vExecRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12\x10\n" +
@@ -3667,7 +4010,9 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\bterminal\x18\b \x01(\v2\x18.coppice.v1.TerminalSizeR\bterminal\x12\x1e\n" +
 	"\n" +
 	"background\x18\t \x01(\bR\n" +
-	"background\"<\n" +
+	"background\x12\x10\n" +
+	"\x03try\x18\n" +
+	" \x01(\bR\x03try\"<\n" +
 	"\fTerminalSize\x12\x12\n" +
 	"\x04rows\x18\x01 \x01(\rR\x04rows\x12\x18\n" +
 	"\acolumns\x18\x02 \x01(\rR\acolumns\"\xf5\x01\n" +
@@ -3688,11 +4033,12 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\x04exit\x18\x04 \x01(\v2\x10.coppice.v1.ExitH\x00R\x04exit\x12\x1a\n" +
 	"\askipped\x18\x06 \x01(\x03H\x00R\askipped\x12-\n" +
 	"\acommand\x18\x05 \x01(\v2\x13.coppice.v1.CommandR\acommandB\x06\n" +
-	"\x04step\"S\n" +
+	"\x04step\"i\n" +
 	"\x04Exit\x12\x16\n" +
 	"\x06status\x18\x01 \x01(\x05R\x06status\x12\x1b\n" +
 	"\ttimed_out\x18\x02 \x01(\bR\btimedOut\x12\x16\n" +
-	"\x06signal\x18\x03 \x01(\x05R\x06signal\"P\n" +
+	"\x06signal\x18\x03 \x01(\x05R\x06signal\x12\x14\n" +
+	"\x05saved\x18\x04 \x01(\tR\x05saved\"P\n" +
 	"\x12JoinCommandRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\x16\n" +
@@ -3793,7 +4139,7 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\asecrets\x18\x05 \x03(\v2\x12.coppice.v1.SecretR\asecrets\x12%\n" +
 	"\x0eremove_secrets\x18\x06 \x03(\tR\rremoveSecrets\"?\n" +
 	"\x11SetEgressResponse\x12*\n" +
-	"\x06egress\x18\x01 \x01(\v2\x12.coppice.v1.EgressR\x06egress2\xb0\x15\n" +
+	"\x06egress\x18\x01 \x01(\v2\x12.coppice.v1.EgressR\x06egress2\xe2\x17\n" +
 	"\x0eSandboxService\x12V\n" +
 	"\rCreateSandbox\x12 .coppice.v1.CreateSandboxRequest\x1a!.coppice.v1.CreateSandboxResponse(\x01\x12T\n" +
 	"\rListSandboxes\x12 .coppice.v1.ListSandboxesRequest\x1a!.coppice.v1.ListSandboxesResponse\x12K\n" +
@@ -3805,7 +4151,10 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\rResumeSandbox\x12 .coppice.v1.ResumeSandboxRequest\x1a!.coppice.v1.ResumeSandboxResponse\x12N\n" +
 	"\vForkSandbox\x12\x1e.coppice.v1.ForkSandboxRequest\x1a\x1f.coppice.v1.ForkSandboxResponse\x12T\n" +
 	"\rRemoveSandbox\x12 .coppice.v1.RemoveSandboxRequest\x1a!.coppice.v1.RemoveSandboxResponse\x12Z\n" +
-	"\x0fSetSessionLimit\x12\".coppice.v1.SetSessionLimitRequest\x1a#.coppice.v1.SetSessionLimitResponse\x12;\n" +
+	"\x0fSetSessionLimit\x12\".coppice.v1.SetSessionLimitRequest\x1a#.coppice.v1.SetSessionLimitResponse\x12`\n" +
+	"\x11CheckpointSandbox\x12$.coppice.v1.CheckpointSandboxRequest\x1a%.coppice.v1.CheckpointSandboxResponse\x12Z\n" +
+	"\x0fRollbackSandbox\x12\".coppice.v1.RollbackSandboxRequest\x1a#.coppice.v1.RollbackSandboxResponse\x12r\n" +
+	"\x17RemoveSandboxCheckpoint\x12*.coppice.v1.RemoveSandboxCheckpointRequest\x1a+.coppice.v1.RemoveSandboxCheckpointResponse\x12;\n" +
 	"\x04Exec\x12\x17.coppice.v1.ExecRequest\x1a\x18.coppice.v1.ExecResponse0\x01\x12I\n" +
 	"\vJoinCommand\x12\x1e.coppice.v1.JoinCommandRequest\x1a\x18.coppice.v1.ExecResponse0\x01\x12Q\n" +
 	"\fListCommands\x12\x1f.coppice.v1.ListCommandsRequest\x1a .coppice.v1.ListCommandsResponse\x12J\n" +
@@ -3841,96 +4190,102 @@ func file_api_v1_sandbox_proto_rawDescGZIP() []byte {
 	return file_api_v1_sandbox_proto_rawDescData
 }
 
-var file_api_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 59)
+var file_api_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 65)
 var file_api_v1_sandbox_proto_goTypes = []any{
-	(*Sandbox)(nil),                    // 0: coppice.v1.Sandbox
-	(*SandboxSettings)(nil),            // 1: coppice.v1.SandboxSettings
-	(*SandboxReport)(nil),              // 2: coppice.v1.SandboxReport
-	(*CreateSandboxRequest)(nil),       // 3: coppice.v1.CreateSandboxRequest
-	(*CreateSandboxResponse)(nil),      // 4: coppice.v1.CreateSandboxResponse
-	(*ListSandboxesRequest)(nil),       // 5: coppice.v1.ListSandboxesRequest
-	(*ListSandboxesResponse)(nil),      // 6: coppice.v1.ListSandboxesResponse
-	(*GetSandboxRequest)(nil),          // 7: coppice.v1.GetSandboxRequest
-	(*GetSandboxResponse)(nil),         // 8: coppice.v1.GetSandboxResponse
-	(*StopSandboxRequest)(nil),         // 9: coppice.v1.StopSandboxRequest
-	(*StopSandboxResponse)(nil),        // 10: coppice.v1.StopSandboxResponse
-	(*StartSandboxRequest)(nil),        // 11: coppice.v1.StartSandboxRequest
-	(*StartSandboxResponse)(nil),       // 12: coppice.v1.StartSandboxResponse
-	(*PauseSandboxRequest)(nil),        // 13: coppice.v1.PauseSandboxRequest
-	(*PauseSandboxResponse)(nil),       // 14: coppice.v1.PauseSandboxResponse
-	(*ResumeSandboxRequest)(nil),       // 15: coppice.v1.ResumeSandboxRequest
-	(*ResumeSandboxResponse)(nil),      // 16: coppice.v1.ResumeSandboxResponse
-	(*ForkSandboxRequest)(nil),         // 17: coppice.v1.ForkSandboxRequest
-	(*ForkSandboxResponse)(nil),        // 18: coppice.v1.ForkSandboxResponse
-	(*RemoveSandboxRequest)(nil),       // 19: coppice.v1.RemoveSandboxRequest
-	(*RemoveSandboxResponse)(nil),      // 20: coppice.v1.RemoveSandboxResponse
-	(*SetSessionLimitRequest)(nil),     // 21: coppice.v1.SetSessionLimitRequest
-	(*SetSessionLimitResponse)(nil),    // 22: coppice.v1.SetSessionLimitResponse
-	(*ExecRequest)(nil),                // 23: coppice.v1.ExecRequest
-	(*TerminalSize)(nil),               // 24: coppice.v1.TerminalSize
-	(*Command)(nil),                    // 25: coppice.v1.Command
-	(*ExecResponse)(nil),               // 26: coppice.v1.ExecResponse
-	(*Exit)(nil),                       // 27: coppice.v1.Exit
-	(*JoinCommandRequest)(nil),         // 28: coppice.v1.JoinCommandRequest
-	(*ListCommandsRequest)(nil),        // 29: coppice.v1.ListCommandsRequest
-	(*ListCommandsResponse)(nil),       // 30: coppice.v1.ListCommandsResponse
-	(*SignalCommandRequest)(nil),       // 31: coppice.v1.SignalCommandRequest
-	(*SignalCommandResponse)(nil),      // 32: coppice.v1.SignalCommandResponse
-	(*ResizeTerminalRequest)(nil),      // 33: coppice.v1.ResizeTerminalRequest
-	(*ResizeTerminalResponse)(nil),     // 34: coppice.v1.ResizeTerminalResponse
-	(*SendInputRequest)(nil),           // 35: coppice.v1.SendInputRequest
-	(*SendInputResponse)(nil),          // 36: coppice.v1.SendInputResponse
-	(*Template)(nil),                   // 37: coppice.v1.Template
-	(*CreateTemplateRequest)(nil),      // 38: coppice.v1.CreateTemplateRequest
-	(*CreateTemplateResponse)(nil),     // 39: coppice.v1.CreateTemplateResponse
-	(*GetTemplateRequest)(nil),         // 40: coppice.v1.GetTemplateRequest
-	(*GetTemplateResponse)(nil),        // 41: coppice.v1.GetTemplateResponse
-	(*ListTemplatesRequest)(nil),       // 42: coppice.v1.ListTemplatesRequest
-	(*ListTemplatesResponse)(nil),      // 43: coppice.v1.ListTemplatesResponse
-	(*RemoveTemplateRequest)(nil),      // 44: coppice.v1.RemoveTemplateRequest
-	(*RemoveTemplateResponse)(nil),     // 45: coppice.v1.RemoveTemplateResponse
-	(*SandboxResources)(nil),           // 46: coppice.v1.SandboxResources
-	(*GetSandboxLimitsRequest)(nil),    // 47: coppice.v1.GetSandboxLimitsRequest
-	(*GetSandboxLimitsResponse)(nil),   // 48: coppice.v1.GetSandboxLimitsResponse
-	(*SetSandboxLimitsRequest)(nil),    // 49: coppice.v1.SetSandboxLimitsRequest
-	(*SetSandboxLimitsResponse)(nil),   // 50: coppice.v1.SetSandboxLimitsResponse
-	(*Egress)(nil),                     // 51: coppice.v1.Egress
-	(*Secret)(nil),                     // 52: coppice.v1.Secret
-	(*EgressDecision)(nil),             // 53: coppice.v1.EgressDecision
-	(*GetEgressRequest)(nil),           // 54: coppice.v1.GetEgressRequest
-	(*GetEgressResponse)(nil),          // 55: coppice.v1.GetEgressResponse
-	(*SetEgressRequest)(nil),           // 56: coppice.v1.SetEgressRequest
-	(*SetEgressResponse)(nil),          // 57: coppice.v1.SetEgressResponse
-	nil,                                // 58: coppice.v1.SandboxSettings.LabelsEntry
-	(*timestamppb.Timestamp)(nil),      // 59: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),        // 60: google.protobuf.Duration
-	(*StatGuestFileRequest)(nil),       // 61: coppice.v1.StatGuestFileRequest
-	(*ListGuestFilesRequest)(nil),      // 62: coppice.v1.ListGuestFilesRequest
-	(*ReadGuestFileRequest)(nil),       // 63: coppice.v1.ReadGuestFileRequest
-	(*WriteGuestFileRequest)(nil),      // 64: coppice.v1.WriteGuestFileRequest
-	(*MakeGuestDirectoryRequest)(nil),  // 65: coppice.v1.MakeGuestDirectoryRequest
-	(*MoveGuestFileRequest)(nil),       // 66: coppice.v1.MoveGuestFileRequest
-	(*RemoveGuestFileRequest)(nil),     // 67: coppice.v1.RemoveGuestFileRequest
-	(*WatchGuestFilesRequest)(nil),     // 68: coppice.v1.WatchGuestFilesRequest
-	(*StatGuestFileResponse)(nil),      // 69: coppice.v1.StatGuestFileResponse
-	(*ListGuestFilesResponse)(nil),     // 70: coppice.v1.ListGuestFilesResponse
-	(*ReadGuestFileResponse)(nil),      // 71: coppice.v1.ReadGuestFileResponse
-	(*WriteGuestFileResponse)(nil),     // 72: coppice.v1.WriteGuestFileResponse
-	(*MakeGuestDirectoryResponse)(nil), // 73: coppice.v1.MakeGuestDirectoryResponse
-	(*MoveGuestFileResponse)(nil),      // 74: coppice.v1.MoveGuestFileResponse
-	(*RemoveGuestFileResponse)(nil),    // 75: coppice.v1.RemoveGuestFileResponse
-	(*WatchGuestFilesResponse)(nil),    // 76: coppice.v1.WatchGuestFilesResponse
+	(*Sandbox)(nil),                         // 0: coppice.v1.Sandbox
+	(*SandboxSettings)(nil),                 // 1: coppice.v1.SandboxSettings
+	(*SandboxReport)(nil),                   // 2: coppice.v1.SandboxReport
+	(*CreateSandboxRequest)(nil),            // 3: coppice.v1.CreateSandboxRequest
+	(*CreateSandboxResponse)(nil),           // 4: coppice.v1.CreateSandboxResponse
+	(*ListSandboxesRequest)(nil),            // 5: coppice.v1.ListSandboxesRequest
+	(*ListSandboxesResponse)(nil),           // 6: coppice.v1.ListSandboxesResponse
+	(*GetSandboxRequest)(nil),               // 7: coppice.v1.GetSandboxRequest
+	(*GetSandboxResponse)(nil),              // 8: coppice.v1.GetSandboxResponse
+	(*StopSandboxRequest)(nil),              // 9: coppice.v1.StopSandboxRequest
+	(*StopSandboxResponse)(nil),             // 10: coppice.v1.StopSandboxResponse
+	(*StartSandboxRequest)(nil),             // 11: coppice.v1.StartSandboxRequest
+	(*StartSandboxResponse)(nil),            // 12: coppice.v1.StartSandboxResponse
+	(*PauseSandboxRequest)(nil),             // 13: coppice.v1.PauseSandboxRequest
+	(*PauseSandboxResponse)(nil),            // 14: coppice.v1.PauseSandboxResponse
+	(*ResumeSandboxRequest)(nil),            // 15: coppice.v1.ResumeSandboxRequest
+	(*ResumeSandboxResponse)(nil),           // 16: coppice.v1.ResumeSandboxResponse
+	(*ForkSandboxRequest)(nil),              // 17: coppice.v1.ForkSandboxRequest
+	(*ForkSandboxResponse)(nil),             // 18: coppice.v1.ForkSandboxResponse
+	(*RemoveSandboxRequest)(nil),            // 19: coppice.v1.RemoveSandboxRequest
+	(*RemoveSandboxResponse)(nil),           // 20: coppice.v1.RemoveSandboxResponse
+	(*SetSessionLimitRequest)(nil),          // 21: coppice.v1.SetSessionLimitRequest
+	(*SetSessionLimitResponse)(nil),         // 22: coppice.v1.SetSessionLimitResponse
+	(*CheckpointSandboxRequest)(nil),        // 23: coppice.v1.CheckpointSandboxRequest
+	(*CheckpointSandboxResponse)(nil),       // 24: coppice.v1.CheckpointSandboxResponse
+	(*RollbackSandboxRequest)(nil),          // 25: coppice.v1.RollbackSandboxRequest
+	(*RollbackSandboxResponse)(nil),         // 26: coppice.v1.RollbackSandboxResponse
+	(*RemoveSandboxCheckpointRequest)(nil),  // 27: coppice.v1.RemoveSandboxCheckpointRequest
+	(*RemoveSandboxCheckpointResponse)(nil), // 28: coppice.v1.RemoveSandboxCheckpointResponse
+	(*ExecRequest)(nil),                     // 29: coppice.v1.ExecRequest
+	(*TerminalSize)(nil),                    // 30: coppice.v1.TerminalSize
+	(*Command)(nil),                         // 31: coppice.v1.Command
+	(*ExecResponse)(nil),                    // 32: coppice.v1.ExecResponse
+	(*Exit)(nil),                            // 33: coppice.v1.Exit
+	(*JoinCommandRequest)(nil),              // 34: coppice.v1.JoinCommandRequest
+	(*ListCommandsRequest)(nil),             // 35: coppice.v1.ListCommandsRequest
+	(*ListCommandsResponse)(nil),            // 36: coppice.v1.ListCommandsResponse
+	(*SignalCommandRequest)(nil),            // 37: coppice.v1.SignalCommandRequest
+	(*SignalCommandResponse)(nil),           // 38: coppice.v1.SignalCommandResponse
+	(*ResizeTerminalRequest)(nil),           // 39: coppice.v1.ResizeTerminalRequest
+	(*ResizeTerminalResponse)(nil),          // 40: coppice.v1.ResizeTerminalResponse
+	(*SendInputRequest)(nil),                // 41: coppice.v1.SendInputRequest
+	(*SendInputResponse)(nil),               // 42: coppice.v1.SendInputResponse
+	(*Template)(nil),                        // 43: coppice.v1.Template
+	(*CreateTemplateRequest)(nil),           // 44: coppice.v1.CreateTemplateRequest
+	(*CreateTemplateResponse)(nil),          // 45: coppice.v1.CreateTemplateResponse
+	(*GetTemplateRequest)(nil),              // 46: coppice.v1.GetTemplateRequest
+	(*GetTemplateResponse)(nil),             // 47: coppice.v1.GetTemplateResponse
+	(*ListTemplatesRequest)(nil),            // 48: coppice.v1.ListTemplatesRequest
+	(*ListTemplatesResponse)(nil),           // 49: coppice.v1.ListTemplatesResponse
+	(*RemoveTemplateRequest)(nil),           // 50: coppice.v1.RemoveTemplateRequest
+	(*RemoveTemplateResponse)(nil),          // 51: coppice.v1.RemoveTemplateResponse
+	(*SandboxResources)(nil),                // 52: coppice.v1.SandboxResources
+	(*GetSandboxLimitsRequest)(nil),         // 53: coppice.v1.GetSandboxLimitsRequest
+	(*GetSandboxLimitsResponse)(nil),        // 54: coppice.v1.GetSandboxLimitsResponse
+	(*SetSandboxLimitsRequest)(nil),         // 55: coppice.v1.SetSandboxLimitsRequest
+	(*SetSandboxLimitsResponse)(nil),        // 56: coppice.v1.SetSandboxLimitsResponse
+	(*Egress)(nil),                          // 57: coppice.v1.Egress
+	(*Secret)(nil),                          // 58: coppice.v1.Secret
+	(*EgressDecision)(nil),                  // 59: coppice.v1.EgressDecision
+	(*GetEgressRequest)(nil),                // 60: coppice.v1.GetEgressRequest
+	(*GetEgressResponse)(nil),               // 61: coppice.v1.GetEgressResponse
+	(*SetEgressRequest)(nil),                // 62: coppice.v1.SetEgressRequest
+	(*SetEgressResponse)(nil),               // 63: coppice.v1.SetEgressResponse
+	nil,                                     // 64: coppice.v1.SandboxSettings.LabelsEntry
+	(*timestamppb.Timestamp)(nil),           // 65: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),             // 66: google.protobuf.Duration
+	(*StatGuestFileRequest)(nil),            // 67: coppice.v1.StatGuestFileRequest
+	(*ListGuestFilesRequest)(nil),           // 68: coppice.v1.ListGuestFilesRequest
+	(*ReadGuestFileRequest)(nil),            // 69: coppice.v1.ReadGuestFileRequest
+	(*WriteGuestFileRequest)(nil),           // 70: coppice.v1.WriteGuestFileRequest
+	(*MakeGuestDirectoryRequest)(nil),       // 71: coppice.v1.MakeGuestDirectoryRequest
+	(*MoveGuestFileRequest)(nil),            // 72: coppice.v1.MoveGuestFileRequest
+	(*RemoveGuestFileRequest)(nil),          // 73: coppice.v1.RemoveGuestFileRequest
+	(*WatchGuestFilesRequest)(nil),          // 74: coppice.v1.WatchGuestFilesRequest
+	(*StatGuestFileResponse)(nil),           // 75: coppice.v1.StatGuestFileResponse
+	(*ListGuestFilesResponse)(nil),          // 76: coppice.v1.ListGuestFilesResponse
+	(*ReadGuestFileResponse)(nil),           // 77: coppice.v1.ReadGuestFileResponse
+	(*WriteGuestFileResponse)(nil),          // 78: coppice.v1.WriteGuestFileResponse
+	(*MakeGuestDirectoryResponse)(nil),      // 79: coppice.v1.MakeGuestDirectoryResponse
+	(*MoveGuestFileResponse)(nil),           // 80: coppice.v1.MoveGuestFileResponse
+	(*RemoveGuestFileResponse)(nil),         // 81: coppice.v1.RemoveGuestFileResponse
+	(*WatchGuestFilesResponse)(nil),         // 82: coppice.v1.WatchGuestFilesResponse
 }
 var file_api_v1_sandbox_proto_depIdxs = []int32{
 	1,  // 0: coppice.v1.Sandbox.settings:type_name -> coppice.v1.SandboxSettings
-	59, // 1: coppice.v1.Sandbox.created:type_name -> google.protobuf.Timestamp
+	65, // 1: coppice.v1.Sandbox.created:type_name -> google.protobuf.Timestamp
 	2,  // 2: coppice.v1.Sandbox.report:type_name -> coppice.v1.SandboxReport
-	59, // 3: coppice.v1.Sandbox.deadline:type_name -> google.protobuf.Timestamp
-	60, // 4: coppice.v1.SandboxSettings.idle:type_name -> google.protobuf.Duration
-	60, // 5: coppice.v1.SandboxSettings.session_limit:type_name -> google.protobuf.Duration
-	58, // 6: coppice.v1.SandboxSettings.labels:type_name -> coppice.v1.SandboxSettings.LabelsEntry
-	59, // 7: coppice.v1.SandboxReport.as_of:type_name -> google.protobuf.Timestamp
-	59, // 8: coppice.v1.SandboxReport.started_at:type_name -> google.protobuf.Timestamp
+	65, // 3: coppice.v1.Sandbox.deadline:type_name -> google.protobuf.Timestamp
+	66, // 4: coppice.v1.SandboxSettings.idle:type_name -> google.protobuf.Duration
+	66, // 5: coppice.v1.SandboxSettings.session_limit:type_name -> google.protobuf.Duration
+	64, // 6: coppice.v1.SandboxSettings.labels:type_name -> coppice.v1.SandboxSettings.LabelsEntry
+	65, // 7: coppice.v1.SandboxReport.as_of:type_name -> google.protobuf.Timestamp
+	65, // 8: coppice.v1.SandboxReport.started_at:type_name -> google.protobuf.Timestamp
 	1,  // 9: coppice.v1.CreateSandboxRequest.settings:type_name -> coppice.v1.SandboxSettings
 	0,  // 10: coppice.v1.CreateSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
 	0,  // 11: coppice.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.v1.Sandbox
@@ -3939,100 +4294,107 @@ var file_api_v1_sandbox_proto_depIdxs = []int32{
 	0,  // 14: coppice.v1.StartSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
 	0,  // 15: coppice.v1.PauseSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
 	0,  // 16: coppice.v1.ResumeSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
-	60, // 17: coppice.v1.ForkSandboxRequest.session_limit:type_name -> google.protobuf.Duration
+	66, // 17: coppice.v1.ForkSandboxRequest.session_limit:type_name -> google.protobuf.Duration
 	0,  // 18: coppice.v1.ForkSandboxResponse.sandboxes:type_name -> coppice.v1.Sandbox
-	60, // 19: coppice.v1.SetSessionLimitRequest.limit:type_name -> google.protobuf.Duration
+	66, // 19: coppice.v1.SetSessionLimitRequest.limit:type_name -> google.protobuf.Duration
 	0,  // 20: coppice.v1.SetSessionLimitResponse.sandbox:type_name -> coppice.v1.Sandbox
-	60, // 21: coppice.v1.ExecRequest.timeout:type_name -> google.protobuf.Duration
-	24, // 22: coppice.v1.ExecRequest.terminal:type_name -> coppice.v1.TerminalSize
-	59, // 23: coppice.v1.Command.started:type_name -> google.protobuf.Timestamp
-	27, // 24: coppice.v1.Command.exit:type_name -> coppice.v1.Exit
-	27, // 25: coppice.v1.ExecResponse.exit:type_name -> coppice.v1.Exit
-	25, // 26: coppice.v1.ExecResponse.command:type_name -> coppice.v1.Command
-	25, // 27: coppice.v1.ListCommandsResponse.commands:type_name -> coppice.v1.Command
-	24, // 28: coppice.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
-	1,  // 29: coppice.v1.Template.settings:type_name -> coppice.v1.SandboxSettings
-	59, // 30: coppice.v1.Template.created:type_name -> google.protobuf.Timestamp
-	37, // 31: coppice.v1.CreateTemplateResponse.template:type_name -> coppice.v1.Template
-	37, // 32: coppice.v1.GetTemplateResponse.template:type_name -> coppice.v1.Template
-	37, // 33: coppice.v1.ListTemplatesResponse.templates:type_name -> coppice.v1.Template
-	46, // 34: coppice.v1.GetSandboxLimitsResponse.limits:type_name -> coppice.v1.SandboxResources
-	46, // 35: coppice.v1.GetSandboxLimitsResponse.used:type_name -> coppice.v1.SandboxResources
-	52, // 36: coppice.v1.Egress.secrets:type_name -> coppice.v1.Secret
-	53, // 37: coppice.v1.Egress.decisions:type_name -> coppice.v1.EgressDecision
-	59, // 38: coppice.v1.EgressDecision.time:type_name -> google.protobuf.Timestamp
-	51, // 39: coppice.v1.GetEgressResponse.egress:type_name -> coppice.v1.Egress
-	52, // 40: coppice.v1.SetEgressRequest.secrets:type_name -> coppice.v1.Secret
-	51, // 41: coppice.v1.SetEgressResponse.egress:type_name -> coppice.v1.Egress
-	3,  // 42: coppice.v1.SandboxService.CreateSandbox:input_type -> coppice.v1.CreateSandboxRequest
-	5,  // 43: coppice.v1.SandboxService.ListSandboxes:input_type -> coppice.v1.ListSandboxesRequest
-	7,  // 44: coppice.v1.SandboxService.GetSandbox:input_type -> coppice.v1.GetSandboxRequest
-	9,  // 45: coppice.v1.SandboxService.StopSandbox:input_type -> coppice.v1.StopSandboxRequest
-	11, // 46: coppice.v1.SandboxService.StartSandbox:input_type -> coppice.v1.StartSandboxRequest
-	13, // 47: coppice.v1.SandboxService.PauseSandbox:input_type -> coppice.v1.PauseSandboxRequest
-	15, // 48: coppice.v1.SandboxService.ResumeSandbox:input_type -> coppice.v1.ResumeSandboxRequest
-	17, // 49: coppice.v1.SandboxService.ForkSandbox:input_type -> coppice.v1.ForkSandboxRequest
-	19, // 50: coppice.v1.SandboxService.RemoveSandbox:input_type -> coppice.v1.RemoveSandboxRequest
-	21, // 51: coppice.v1.SandboxService.SetSessionLimit:input_type -> coppice.v1.SetSessionLimitRequest
-	23, // 52: coppice.v1.SandboxService.Exec:input_type -> coppice.v1.ExecRequest
-	28, // 53: coppice.v1.SandboxService.JoinCommand:input_type -> coppice.v1.JoinCommandRequest
-	29, // 54: coppice.v1.SandboxService.ListCommands:input_type -> coppice.v1.ListCommandsRequest
-	35, // 55: coppice.v1.SandboxService.SendInput:input_type -> coppice.v1.SendInputRequest
-	31, // 56: coppice.v1.SandboxService.SignalCommand:input_type -> coppice.v1.SignalCommandRequest
-	33, // 57: coppice.v1.SandboxService.ResizeTerminal:input_type -> coppice.v1.ResizeTerminalRequest
-	61, // 58: coppice.v1.SandboxService.StatGuestFile:input_type -> coppice.v1.StatGuestFileRequest
-	62, // 59: coppice.v1.SandboxService.ListGuestFiles:input_type -> coppice.v1.ListGuestFilesRequest
-	63, // 60: coppice.v1.SandboxService.ReadGuestFile:input_type -> coppice.v1.ReadGuestFileRequest
-	64, // 61: coppice.v1.SandboxService.WriteGuestFile:input_type -> coppice.v1.WriteGuestFileRequest
-	65, // 62: coppice.v1.SandboxService.MakeGuestDirectory:input_type -> coppice.v1.MakeGuestDirectoryRequest
-	66, // 63: coppice.v1.SandboxService.MoveGuestFile:input_type -> coppice.v1.MoveGuestFileRequest
-	67, // 64: coppice.v1.SandboxService.RemoveGuestFile:input_type -> coppice.v1.RemoveGuestFileRequest
-	68, // 65: coppice.v1.SandboxService.WatchGuestFiles:input_type -> coppice.v1.WatchGuestFilesRequest
-	38, // 66: coppice.v1.SandboxService.CreateTemplate:input_type -> coppice.v1.CreateTemplateRequest
-	40, // 67: coppice.v1.SandboxService.GetTemplate:input_type -> coppice.v1.GetTemplateRequest
-	42, // 68: coppice.v1.SandboxService.ListTemplates:input_type -> coppice.v1.ListTemplatesRequest
-	44, // 69: coppice.v1.SandboxService.RemoveTemplate:input_type -> coppice.v1.RemoveTemplateRequest
-	47, // 70: coppice.v1.SandboxService.GetSandboxLimits:input_type -> coppice.v1.GetSandboxLimitsRequest
-	49, // 71: coppice.v1.SandboxService.SetSandboxLimits:input_type -> coppice.v1.SetSandboxLimitsRequest
-	54, // 72: coppice.v1.SandboxService.GetEgress:input_type -> coppice.v1.GetEgressRequest
-	56, // 73: coppice.v1.SandboxService.SetEgress:input_type -> coppice.v1.SetEgressRequest
-	4,  // 74: coppice.v1.SandboxService.CreateSandbox:output_type -> coppice.v1.CreateSandboxResponse
-	6,  // 75: coppice.v1.SandboxService.ListSandboxes:output_type -> coppice.v1.ListSandboxesResponse
-	8,  // 76: coppice.v1.SandboxService.GetSandbox:output_type -> coppice.v1.GetSandboxResponse
-	10, // 77: coppice.v1.SandboxService.StopSandbox:output_type -> coppice.v1.StopSandboxResponse
-	12, // 78: coppice.v1.SandboxService.StartSandbox:output_type -> coppice.v1.StartSandboxResponse
-	14, // 79: coppice.v1.SandboxService.PauseSandbox:output_type -> coppice.v1.PauseSandboxResponse
-	16, // 80: coppice.v1.SandboxService.ResumeSandbox:output_type -> coppice.v1.ResumeSandboxResponse
-	18, // 81: coppice.v1.SandboxService.ForkSandbox:output_type -> coppice.v1.ForkSandboxResponse
-	20, // 82: coppice.v1.SandboxService.RemoveSandbox:output_type -> coppice.v1.RemoveSandboxResponse
-	22, // 83: coppice.v1.SandboxService.SetSessionLimit:output_type -> coppice.v1.SetSessionLimitResponse
-	26, // 84: coppice.v1.SandboxService.Exec:output_type -> coppice.v1.ExecResponse
-	26, // 85: coppice.v1.SandboxService.JoinCommand:output_type -> coppice.v1.ExecResponse
-	30, // 86: coppice.v1.SandboxService.ListCommands:output_type -> coppice.v1.ListCommandsResponse
-	36, // 87: coppice.v1.SandboxService.SendInput:output_type -> coppice.v1.SendInputResponse
-	32, // 88: coppice.v1.SandboxService.SignalCommand:output_type -> coppice.v1.SignalCommandResponse
-	34, // 89: coppice.v1.SandboxService.ResizeTerminal:output_type -> coppice.v1.ResizeTerminalResponse
-	69, // 90: coppice.v1.SandboxService.StatGuestFile:output_type -> coppice.v1.StatGuestFileResponse
-	70, // 91: coppice.v1.SandboxService.ListGuestFiles:output_type -> coppice.v1.ListGuestFilesResponse
-	71, // 92: coppice.v1.SandboxService.ReadGuestFile:output_type -> coppice.v1.ReadGuestFileResponse
-	72, // 93: coppice.v1.SandboxService.WriteGuestFile:output_type -> coppice.v1.WriteGuestFileResponse
-	73, // 94: coppice.v1.SandboxService.MakeGuestDirectory:output_type -> coppice.v1.MakeGuestDirectoryResponse
-	74, // 95: coppice.v1.SandboxService.MoveGuestFile:output_type -> coppice.v1.MoveGuestFileResponse
-	75, // 96: coppice.v1.SandboxService.RemoveGuestFile:output_type -> coppice.v1.RemoveGuestFileResponse
-	76, // 97: coppice.v1.SandboxService.WatchGuestFiles:output_type -> coppice.v1.WatchGuestFilesResponse
-	39, // 98: coppice.v1.SandboxService.CreateTemplate:output_type -> coppice.v1.CreateTemplateResponse
-	41, // 99: coppice.v1.SandboxService.GetTemplate:output_type -> coppice.v1.GetTemplateResponse
-	43, // 100: coppice.v1.SandboxService.ListTemplates:output_type -> coppice.v1.ListTemplatesResponse
-	45, // 101: coppice.v1.SandboxService.RemoveTemplate:output_type -> coppice.v1.RemoveTemplateResponse
-	48, // 102: coppice.v1.SandboxService.GetSandboxLimits:output_type -> coppice.v1.GetSandboxLimitsResponse
-	50, // 103: coppice.v1.SandboxService.SetSandboxLimits:output_type -> coppice.v1.SetSandboxLimitsResponse
-	55, // 104: coppice.v1.SandboxService.GetEgress:output_type -> coppice.v1.GetEgressResponse
-	57, // 105: coppice.v1.SandboxService.SetEgress:output_type -> coppice.v1.SetEgressResponse
-	74, // [74:106] is the sub-list for method output_type
-	42, // [42:74] is the sub-list for method input_type
-	42, // [42:42] is the sub-list for extension type_name
-	42, // [42:42] is the sub-list for extension extendee
-	0,  // [0:42] is the sub-list for field type_name
+	0,  // 21: coppice.v1.RollbackSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
+	66, // 22: coppice.v1.ExecRequest.timeout:type_name -> google.protobuf.Duration
+	30, // 23: coppice.v1.ExecRequest.terminal:type_name -> coppice.v1.TerminalSize
+	65, // 24: coppice.v1.Command.started:type_name -> google.protobuf.Timestamp
+	33, // 25: coppice.v1.Command.exit:type_name -> coppice.v1.Exit
+	33, // 26: coppice.v1.ExecResponse.exit:type_name -> coppice.v1.Exit
+	31, // 27: coppice.v1.ExecResponse.command:type_name -> coppice.v1.Command
+	31, // 28: coppice.v1.ListCommandsResponse.commands:type_name -> coppice.v1.Command
+	30, // 29: coppice.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
+	1,  // 30: coppice.v1.Template.settings:type_name -> coppice.v1.SandboxSettings
+	65, // 31: coppice.v1.Template.created:type_name -> google.protobuf.Timestamp
+	43, // 32: coppice.v1.CreateTemplateResponse.template:type_name -> coppice.v1.Template
+	43, // 33: coppice.v1.GetTemplateResponse.template:type_name -> coppice.v1.Template
+	43, // 34: coppice.v1.ListTemplatesResponse.templates:type_name -> coppice.v1.Template
+	52, // 35: coppice.v1.GetSandboxLimitsResponse.limits:type_name -> coppice.v1.SandboxResources
+	52, // 36: coppice.v1.GetSandboxLimitsResponse.used:type_name -> coppice.v1.SandboxResources
+	58, // 37: coppice.v1.Egress.secrets:type_name -> coppice.v1.Secret
+	59, // 38: coppice.v1.Egress.decisions:type_name -> coppice.v1.EgressDecision
+	65, // 39: coppice.v1.EgressDecision.time:type_name -> google.protobuf.Timestamp
+	57, // 40: coppice.v1.GetEgressResponse.egress:type_name -> coppice.v1.Egress
+	58, // 41: coppice.v1.SetEgressRequest.secrets:type_name -> coppice.v1.Secret
+	57, // 42: coppice.v1.SetEgressResponse.egress:type_name -> coppice.v1.Egress
+	3,  // 43: coppice.v1.SandboxService.CreateSandbox:input_type -> coppice.v1.CreateSandboxRequest
+	5,  // 44: coppice.v1.SandboxService.ListSandboxes:input_type -> coppice.v1.ListSandboxesRequest
+	7,  // 45: coppice.v1.SandboxService.GetSandbox:input_type -> coppice.v1.GetSandboxRequest
+	9,  // 46: coppice.v1.SandboxService.StopSandbox:input_type -> coppice.v1.StopSandboxRequest
+	11, // 47: coppice.v1.SandboxService.StartSandbox:input_type -> coppice.v1.StartSandboxRequest
+	13, // 48: coppice.v1.SandboxService.PauseSandbox:input_type -> coppice.v1.PauseSandboxRequest
+	15, // 49: coppice.v1.SandboxService.ResumeSandbox:input_type -> coppice.v1.ResumeSandboxRequest
+	17, // 50: coppice.v1.SandboxService.ForkSandbox:input_type -> coppice.v1.ForkSandboxRequest
+	19, // 51: coppice.v1.SandboxService.RemoveSandbox:input_type -> coppice.v1.RemoveSandboxRequest
+	21, // 52: coppice.v1.SandboxService.SetSessionLimit:input_type -> coppice.v1.SetSessionLimitRequest
+	23, // 53: coppice.v1.SandboxService.CheckpointSandbox:input_type -> coppice.v1.CheckpointSandboxRequest
+	25, // 54: coppice.v1.SandboxService.RollbackSandbox:input_type -> coppice.v1.RollbackSandboxRequest
+	27, // 55: coppice.v1.SandboxService.RemoveSandboxCheckpoint:input_type -> coppice.v1.RemoveSandboxCheckpointRequest
+	29, // 56: coppice.v1.SandboxService.Exec:input_type -> coppice.v1.ExecRequest
+	34, // 57: coppice.v1.SandboxService.JoinCommand:input_type -> coppice.v1.JoinCommandRequest
+	35, // 58: coppice.v1.SandboxService.ListCommands:input_type -> coppice.v1.ListCommandsRequest
+	41, // 59: coppice.v1.SandboxService.SendInput:input_type -> coppice.v1.SendInputRequest
+	37, // 60: coppice.v1.SandboxService.SignalCommand:input_type -> coppice.v1.SignalCommandRequest
+	39, // 61: coppice.v1.SandboxService.ResizeTerminal:input_type -> coppice.v1.ResizeTerminalRequest
+	67, // 62: coppice.v1.SandboxService.StatGuestFile:input_type -> coppice.v1.StatGuestFileRequest
+	68, // 63: coppice.v1.SandboxService.ListGuestFiles:input_type -> coppice.v1.ListGuestFilesRequest
+	69, // 64: coppice.v1.SandboxService.ReadGuestFile:input_type -> coppice.v1.ReadGuestFileRequest
+	70, // 65: coppice.v1.SandboxService.WriteGuestFile:input_type -> coppice.v1.WriteGuestFileRequest
+	71, // 66: coppice.v1.SandboxService.MakeGuestDirectory:input_type -> coppice.v1.MakeGuestDirectoryRequest
+	72, // 67: coppice.v1.SandboxService.MoveGuestFile:input_type -> coppice.v1.MoveGuestFileRequest
+	73, // 68: coppice.v1.SandboxService.RemoveGuestFile:input_type -> coppice.v1.RemoveGuestFileRequest
+	74, // 69: coppice.v1.SandboxService.WatchGuestFiles:input_type -> coppice.v1.WatchGuestFilesRequest
+	44, // 70: coppice.v1.SandboxService.CreateTemplate:input_type -> coppice.v1.CreateTemplateRequest
+	46, // 71: coppice.v1.SandboxService.GetTemplate:input_type -> coppice.v1.GetTemplateRequest
+	48, // 72: coppice.v1.SandboxService.ListTemplates:input_type -> coppice.v1.ListTemplatesRequest
+	50, // 73: coppice.v1.SandboxService.RemoveTemplate:input_type -> coppice.v1.RemoveTemplateRequest
+	53, // 74: coppice.v1.SandboxService.GetSandboxLimits:input_type -> coppice.v1.GetSandboxLimitsRequest
+	55, // 75: coppice.v1.SandboxService.SetSandboxLimits:input_type -> coppice.v1.SetSandboxLimitsRequest
+	60, // 76: coppice.v1.SandboxService.GetEgress:input_type -> coppice.v1.GetEgressRequest
+	62, // 77: coppice.v1.SandboxService.SetEgress:input_type -> coppice.v1.SetEgressRequest
+	4,  // 78: coppice.v1.SandboxService.CreateSandbox:output_type -> coppice.v1.CreateSandboxResponse
+	6,  // 79: coppice.v1.SandboxService.ListSandboxes:output_type -> coppice.v1.ListSandboxesResponse
+	8,  // 80: coppice.v1.SandboxService.GetSandbox:output_type -> coppice.v1.GetSandboxResponse
+	10, // 81: coppice.v1.SandboxService.StopSandbox:output_type -> coppice.v1.StopSandboxResponse
+	12, // 82: coppice.v1.SandboxService.StartSandbox:output_type -> coppice.v1.StartSandboxResponse
+	14, // 83: coppice.v1.SandboxService.PauseSandbox:output_type -> coppice.v1.PauseSandboxResponse
+	16, // 84: coppice.v1.SandboxService.ResumeSandbox:output_type -> coppice.v1.ResumeSandboxResponse
+	18, // 85: coppice.v1.SandboxService.ForkSandbox:output_type -> coppice.v1.ForkSandboxResponse
+	20, // 86: coppice.v1.SandboxService.RemoveSandbox:output_type -> coppice.v1.RemoveSandboxResponse
+	22, // 87: coppice.v1.SandboxService.SetSessionLimit:output_type -> coppice.v1.SetSessionLimitResponse
+	24, // 88: coppice.v1.SandboxService.CheckpointSandbox:output_type -> coppice.v1.CheckpointSandboxResponse
+	26, // 89: coppice.v1.SandboxService.RollbackSandbox:output_type -> coppice.v1.RollbackSandboxResponse
+	28, // 90: coppice.v1.SandboxService.RemoveSandboxCheckpoint:output_type -> coppice.v1.RemoveSandboxCheckpointResponse
+	32, // 91: coppice.v1.SandboxService.Exec:output_type -> coppice.v1.ExecResponse
+	32, // 92: coppice.v1.SandboxService.JoinCommand:output_type -> coppice.v1.ExecResponse
+	36, // 93: coppice.v1.SandboxService.ListCommands:output_type -> coppice.v1.ListCommandsResponse
+	42, // 94: coppice.v1.SandboxService.SendInput:output_type -> coppice.v1.SendInputResponse
+	38, // 95: coppice.v1.SandboxService.SignalCommand:output_type -> coppice.v1.SignalCommandResponse
+	40, // 96: coppice.v1.SandboxService.ResizeTerminal:output_type -> coppice.v1.ResizeTerminalResponse
+	75, // 97: coppice.v1.SandboxService.StatGuestFile:output_type -> coppice.v1.StatGuestFileResponse
+	76, // 98: coppice.v1.SandboxService.ListGuestFiles:output_type -> coppice.v1.ListGuestFilesResponse
+	77, // 99: coppice.v1.SandboxService.ReadGuestFile:output_type -> coppice.v1.ReadGuestFileResponse
+	78, // 100: coppice.v1.SandboxService.WriteGuestFile:output_type -> coppice.v1.WriteGuestFileResponse
+	79, // 101: coppice.v1.SandboxService.MakeGuestDirectory:output_type -> coppice.v1.MakeGuestDirectoryResponse
+	80, // 102: coppice.v1.SandboxService.MoveGuestFile:output_type -> coppice.v1.MoveGuestFileResponse
+	81, // 103: coppice.v1.SandboxService.RemoveGuestFile:output_type -> coppice.v1.RemoveGuestFileResponse
+	82, // 104: coppice.v1.SandboxService.WatchGuestFiles:output_type -> coppice.v1.WatchGuestFilesResponse
+	45, // 105: coppice.v1.SandboxService.CreateTemplate:output_type -> coppice.v1.CreateTemplateResponse
+	47, // 106: coppice.v1.SandboxService.GetTemplate:output_type -> coppice.v1.GetTemplateResponse
+	49, // 107: coppice.v1.SandboxService.ListTemplates:output_type -> coppice.v1.ListTemplatesResponse
+	51, // 108: coppice.v1.SandboxService.RemoveTemplate:output_type -> coppice.v1.RemoveTemplateResponse
+	54, // 109: coppice.v1.SandboxService.GetSandboxLimits:output_type -> coppice.v1.GetSandboxLimitsResponse
+	56, // 110: coppice.v1.SandboxService.SetSandboxLimits:output_type -> coppice.v1.SetSandboxLimitsResponse
+	61, // 111: coppice.v1.SandboxService.GetEgress:output_type -> coppice.v1.GetEgressResponse
+	63, // 112: coppice.v1.SandboxService.SetEgress:output_type -> coppice.v1.SetEgressResponse
+	78, // [78:113] is the sub-list for method output_type
+	43, // [43:78] is the sub-list for method input_type
+	43, // [43:43] is the sub-list for extension type_name
+	43, // [43:43] is the sub-list for extension extendee
+	0,  // [0:43] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_sandbox_proto_init() }
@@ -4041,21 +4403,21 @@ func file_api_v1_sandbox_proto_init() {
 		return
 	}
 	file_api_v1_sandbox_files_proto_init()
-	file_api_v1_sandbox_proto_msgTypes[26].OneofWrappers = []any{
+	file_api_v1_sandbox_proto_msgTypes[32].OneofWrappers = []any{
 		(*ExecResponse_Id)(nil),
 		(*ExecResponse_Stdout)(nil),
 		(*ExecResponse_Stderr)(nil),
 		(*ExecResponse_Exit)(nil),
 		(*ExecResponse_Skipped)(nil),
 	}
-	file_api_v1_sandbox_proto_msgTypes[49].OneofWrappers = []any{}
+	file_api_v1_sandbox_proto_msgTypes[55].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_sandbox_proto_rawDesc), len(file_api_v1_sandbox_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   59,
+			NumMessages:   65,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -5,7 +5,6 @@ import (
 	"os"
 	"strings"
 
-	"connectrpc.com/connect"
 	"github.com/spf13/cobra"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
@@ -113,7 +112,7 @@ Files get their old times back too, so keep build output on the disk, where it i
 			request.Ref = args[0]
 			response, err := a.client.Rollback(cmd.Context(), request)
 			if err != nil {
-				return advise(err, connect.CodeFailedPrecondition, "disconnect it first, or pass --force to cut it off")
+				return a.explainBusyRoot(cmd.Context(), args[0], err)
 			}
 			done := result.RollbackOf(response)
 			return a.print(done, func(p page) {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -47,7 +48,7 @@ reach nothing until 'coppice sandbox egress' allows it. The server must run as r
 			"Resume a paused sandbox, with its processes", func(ctx context.Context, name string) (hasSandbox, error) {
 				return a.client.ResumeSandbox(ctx, &coppicev1.ResumeSandboxRequest{Name: name})
 			}),
-		a.sandboxFork(),
+		a.sandboxFork(), a.sandboxCheckpoint(), a.sandboxRollback(), a.sandboxTry(),
 		a.sandboxCall("stop", "End a sandbox's processes, even paused ones, and keep its files",
 			func(ctx context.Context, name string) (hasSandbox, error) {
 				return a.client.StopSandbox(ctx, &coppicev1.StopSandboxRequest{Name: name})
@@ -88,6 +89,9 @@ func (a *app) printSandbox(message *coppicev1.Sandbox) error {
 		}
 		if s.Deadline != nil {
 			p.row("Session ends:", s.Deadline.Local().Format(time.DateTime)+", with a "+s.AtLimit)
+		}
+		if len(s.Checkpoints) > 0 {
+			p.row("Checkpoints:", strings.Join(s.Checkpoints, ", "))
 		}
 		p.row("Last event:", r.Event+": "+r.Detail)
 		if r.AsOf != nil {
@@ -173,13 +177,12 @@ func (a *app) sandboxList() *cobra.Command {
 
 func (a *app) sandboxRemove() *cobra.Command {
 	return a.takes(&cobra.Command{
-		Use:     "rm NAME...",
-		Short:   "Delete sandboxes, even running ones, with their disks and secrets",
+		Use:     "rm NAME[@CHECKPOINT]...",
+		Short:   "Delete sandboxes, even running ones, with their disks and secrets, or their checkpoints",
 		Example: "  coppice sandbox rm attempt-1 attempt-2",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			for _, name := range args {
-				_, err := a.client.RemoveSandbox(cmd.Context(), &coppicev1.RemoveSandboxRequest{Name: name})
-				if err != nil {
+				if err := a.removeSandboxOrCheckpoint(cmd.Context(), name); err != nil {
 					return err
 				}
 				if !a.json {
@@ -189,5 +192,5 @@ func (a *app) sandboxRemove() *cobra.Command {
 			}
 			return a.print(map[string]any{"removed": args}, func(page) {})
 		},
-	}, sandboxArg)
+	}, sandboxRefArg)
 }

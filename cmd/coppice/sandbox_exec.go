@@ -23,9 +23,7 @@ import (
 
 func (a *app) sandboxExec() *cobra.Command {
 	request := &coppicev1.ExecRequest{}
-	var timeout duration
-	var interactive, onTerminal, background bool
-	cmd := &cobra.Command{
+	cmd := a.runsInSandbox(request, &cobra.Command{
 		Use:   "exec NAME -- CMD...",
 		Short: "Run a command in a sandbox",
 		Long: `Runs a command, and passes on its input, its output and its exit status, which is 124 for a timeout.
@@ -38,36 +36,55 @@ gives its output and its exit status, even after a pause.`,
 			"  coppice sandbox exec box -t -u user -- bash -l\n" +
 			"  coppice sandbox exec box --background -- python3 -m http.server 8000\n" +
 			"  tar -c src | coppice sandbox exec box -- tar -x -C /",
-		Args: func(cmd *cobra.Command, args []string) error {
-			if len(args) < 2 || cmd.ArgsLenAtDash() != 1 {
-				return errors.New("the command is 'coppice sandbox exec NAME -- CMD...', " +
-					"with '--' between the sandbox and what to run")
-			}
-			if !utf8.ValidString(strings.Join(slices.Concat(args, request.GetEnv()), " ") + request.GetDir()) {
-				return errors.New("a command and its variables must be UTF-8; send other bytes as its input")
-			}
-			return sandboxArg.check(args[0])
-		},
-		RunE: func(cmd *cobra.Command, args []string) error {
-			request.Name, request.Command, request.Timeout = args[0], args[1:], durationpb.New(timeout.Duration)
-			if onTerminal {
-				request.Terminal = terminalSize()
-				request.Env = slices.Insert(request.GetEnv(), 0, "TERM="+cmp.Or(os.Getenv("TERM"), "xterm"))
-			}
-			if background {
-				request.Input = interactive
-				return a.startInBackground(cmd.Context(), request)
-			}
-			passInput := interactive || onTerminal || !term.IsTerminal(int(os.Stdin.Fd()))
-			exit, err := a.connectCommand(cmd.Context(), args[0], passInput,
-				func(streams client.CommandIO) (*coppicev1.Exit, error) {
-					return a.client.RunCommand(cmd.Context(), request, streams)
-				})
-			if err != nil {
-				return err
-			}
-			return a.reportExit(exit, fmt.Errorf("timed out after %v", &timeout))
-		},
+	})
+	cmd.Flags().BoolVarP(&request.Background, "background", "d", false, "print its process id, and leave it running")
+	return cmd
+}
+
+func (a *app) sandboxTry() *cobra.Command {
+	return a.runsInSandbox(&coppicev1.ExecRequest{Try: true}, &cobra.Command{
+		Use:   "try NAME -- CMD...",
+		Short: "Run a command whose effects on a sandbox are all kept, or all undone",
+		Long: `Checkpoints a sandbox's disks and memory, and runs a command as exec does. Unless the command exits with
+0, the whole sandbox is rolled back, with whatever else ran in it meanwhile. So it is if this process or
+the server dies, or the sandbox is paused. The files that the command left are kept as a checkpoint.`,
+		Example: "  coppice sandbox try box --timeout 10m -- ./upgrade.sh",
+	})
+}
+
+// runsInSandbox completes a command that sends a request to Exec.
+func (a *app) runsInSandbox(request *coppicev1.ExecRequest, cmd *cobra.Command) *cobra.Command {
+	var timeout duration
+	var interactive, onTerminal bool
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		if len(args) < 2 || cmd.ArgsLenAtDash() != 1 {
+			return fmt.Errorf("the command is 'coppice sandbox %s', with '--' between the sandbox and what to run",
+				cmd.Use)
+		}
+		if !utf8.ValidString(strings.Join(slices.Concat(args, request.GetEnv()), " ") + request.GetDir()) {
+			return errors.New("a command and its variables must be UTF-8; send other bytes as its input")
+		}
+		return sandboxArg.check(args[0])
+	}
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		request.Name, request.Command, request.Timeout = args[0], args[1:], durationpb.New(timeout.Duration)
+		if onTerminal {
+			request.Terminal = terminalSize()
+			request.Env = slices.Insert(request.GetEnv(), 0, "TERM="+cmp.Or(os.Getenv("TERM"), "xterm"))
+		}
+		if request.GetBackground() {
+			request.Input = interactive
+			return a.startInBackground(cmd.Context(), request)
+		}
+		passInput := interactive || onTerminal || !term.IsTerminal(int(os.Stdin.Fd()))
+		exit, err := a.connectCommand(cmd.Context(), args[0], passInput,
+			func(streams client.CommandIO) (*coppicev1.Exit, error) {
+				return a.client.RunCommand(cmd.Context(), request, streams)
+			})
+		if err != nil {
+			return err
+		}
+		return a.reportExit(exit, fmt.Errorf("timed out after %v", &timeout))
 	}
 	cmd.Flags().StringArrayVarP(&request.Env, "env", "e", nil, "set a variable, as `NAME=VALUE`; may be repeated")
 	cmd.Flags().StringVar(&request.Dir, "dir", "", "run in this `directory` of the guest (default the sandbox's, or /)")
@@ -75,7 +92,6 @@ gives its output and its exit status, even after a pause.`,
 	cmd.Flags().Var(&timeout, "timeout", "kill its process group after this long")
 	cmd.Flags().BoolVarP(&interactive, "interactive", "i", false, "pass stdin to the command even if it is a terminal")
 	cmd.Flags().BoolVarP(&onTerminal, "tty", "t", false, "run it on a terminal, which follows the size of this one")
-	cmd.Flags().BoolVarP(&background, "background", "d", false, "print its process id, and leave it running")
 	return cmd
 }
 
@@ -143,7 +159,13 @@ func (a *app) linkTerminal(ctx context.Context, sandbox, id string) (unlink func
 
 // reportExit makes a command's exit this process's own.
 func (a *app) reportExit(exit *coppicev1.Exit, timedOut error) error {
-	err := a.print(map[string]any{"status": exit.GetStatus(), "timed_out": exit.GetTimedOut()}, func(page) {})
+	outcome := map[string]any{"status": exit.GetStatus(), "timed_out": exit.GetTimedOut()}
+	if exit.GetSaved() != "" {
+		outcome["saved"] = exit.GetSaved()
+		fmt.Fprintf(os.Stderr, "coppice: the sandbox was rolled back; the files that the command left are in %s\n",
+			exit.GetSaved())
+	}
+	err := a.print(outcome, func(page) {})
 	switch {
 	case err != nil:
 		return err

@@ -77,6 +77,12 @@ with child.connect(7000) as connection, connection.makefile("rb") as lines:
 greeter.kill()
 assert greeter.wait().status == 143
 
+assert child.checkpoint("clean") == "clean"
+assert child.exec("rm /run/file; false", attempt=True).status == 1
+assert child.exec("rm /run/file").status == 0
+assert child.rollback().report.event == "rolled_back"
+child.delete_checkpoint("clean")
+
 assert child.save_template("saved") == client.templates()[0]
 unnamed = client.create_sandbox(template="saved", env={"X": "set"})
 assert unnamed.exec("cat /run/file; echo $X").stdout == b"kept\nset\n"

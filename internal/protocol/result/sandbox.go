@@ -27,6 +27,7 @@ type Sandbox struct {
 	Node                string            `json:"node"`
 	MachineDisk         string            `json:"machine_disk"`
 	Checkpoint          string            `json:"checkpoint"`
+	Checkpoints         []string          `json:"checkpoints"`
 	Report              SandboxReport     `json:"report"`
 }
 
@@ -52,6 +53,7 @@ func SandboxOf(s *coppicev1.Sandbox) Sandbox {
 		Node:                s.GetNode(),
 		MachineDisk:         s.GetMachineDisk(),
 		Checkpoint:          s.GetCheckpoint(),
+		Checkpoints:         append([]string{}, s.GetCheckpoints()...),
 		Report:              SandboxReportOf(s.GetReport()),
 	}
 }

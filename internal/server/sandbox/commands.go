@@ -43,7 +43,11 @@ func (h service) JoinCommand(ctx context.Context, r *coppicev1.JoinCommandReques
 	if err != nil {
 		return err
 	}
-	return call.followCommand(started, stream)
+	exit, err := call.followCommand(started, stream)
+	if err != nil {
+		return err
+	}
+	return sendExit(stream, exit)
 }
 
 func (h service) ListCommands(

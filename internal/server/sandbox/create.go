@@ -157,6 +157,7 @@ func (h *Host) registerSandboxes(
 func recordFor(root newRoot, model *record.Record, why *report) *record.Record {
 	rec, name := proto.CloneOf(model), root.GetName()
 	rec.Version, rec.Id = recordVersion, root.id
+	rec.Checkpoints, rec.Sandbox.Checkpoints, rec.TryCheckpoint = nil, nil, ""
 	rec.Sandbox.Name, rec.Sandbox.Id = name, root.id
 	rec.Sandbox.Created, rec.Sandbox.DiskSize = root.GetCreated(), root.GetSize()
 	rec.Sandbox.MachineDisk = name[:min(len(name), 44)] + "-vm-" + rec.GetId()[:12]

@@ -21,16 +21,39 @@ func (h service) Exec(ctx context.Context, r *coppicev1.ExecRequest, stream *exe
 	if err := checkCommand(r); err != nil {
 		return err
 	}
-	call, err := h.enterGuest(ctx, r.GetName())
+	var checkpoint string
+	var err error
+	if r.GetTry() {
+		if checkpoint, err = h.beginTry(ctx, r.GetName()); err != nil {
+			return err
+		}
+	}
+	exit, err := h.runCommand(ctx, r, stream)
+	if r.GetTry() {
+		err = h.endTry(ctx, r.GetName(), checkpoint, exit, err)
+	}
 	if err != nil {
 		return err
+	}
+	return sendExit(stream, exit)
+}
+
+func sendExit(stream *execStream, exit *coppicev1.Exit) error {
+	return stream.Send(&coppicev1.ExecResponse{Step: &coppicev1.ExecResponse_Exit{Exit: exit}})
+}
+
+// runCommand streams all of a command but its exit, which it returns.
+func (h *Host) runCommand(ctx context.Context, r *coppicev1.ExecRequest, stream *execStream) (*coppicev1.Exit, error) {
+	call, err := h.enterGuest(ctx, r.GetName())
+	if err != nil {
+		return nil, err
 	}
 	defer call.end()
 	s := call.session
 	command := commandFor(r, s.currentRecord.Load().GetSandbox().GetSettings())
 	started, err := call.startCommand(command, r.GetInput())
 	if err != nil {
-		return err
+		return nil, err
 	}
 	if s.agentVersion == 0 {
 		s.attached.Store(command.ID, call.Conn)
@@ -40,12 +63,12 @@ func (h service) Exec(ctx context.Context, r *coppicev1.ExecRequest, stream *exe
 		late := failure(connect.CodeDeadlineExceeded, "the command has timed out, and the guest is not responding")
 		defer time.AfterFunc(max(command.Timeout, command.Timeout+agentTimeout), func() { call.cancel(late) }).Stop()
 	}
-	err = call.followCommand(started, stream)
+	exit, err := call.followCommand(started, stream)
 	if err != nil && !command.Background {
 		_ = call.Close()
 		s.kill(command.ID)
 	}
-	return err
+	return exit, err
 }
 
 func checkCommand(r *coppicev1.ExecRequest) error {
@@ -54,6 +77,9 @@ func checkCommand(r *coppicev1.ExecRequest) error {
 	}
 	if r.GetTimeout().AsDuration() < 0 {
 		return invalid("the timeout must not be negative")
+	}
+	if r.GetTry() && r.GetBackground() {
+		return invalid("a try cannot run in the background")
 	}
 	if r.GetTerminal() != nil {
 		if _, err := terminalSize(r.GetTerminal()); err != nil {
@@ -116,8 +142,8 @@ func (c *guestCall) startCommand(command guest.Command, hasInput bool) (started 
 	return decode[guest.Process](payload)
 }
 
-// followCommand streams a command's description, its output and its exit.
-func (c *guestCall) followCommand(started guest.Process, stream *execStream) error {
+// followCommand streams a command's description and its output, and returns its exit.
+func (c *guestCall) followCommand(started guest.Process, stream *execStream) (*coppicev1.Exit, error) {
 	// If this fails, the call's context ends.
 	_ = stream.Send(&coppicev1.ExecResponse{
 		Step: &coppicev1.ExecResponse_Id{Id: started.ID}, Command: commandOf(started),
@@ -136,10 +162,7 @@ func (c *guestCall) followCommand(started guest.Process, stream *execStream) err
 		}
 		return stream.Send(next)
 	})
-	if err != nil {
-		return err
-	}
-	return stream.Send(&coppicev1.ExecResponse{Step: &coppicev1.ExecResponse_Exit{Exit: exitOf(&outcome)}})
+	return exitOf(&outcome), err
 }
 
 // kill ends a command, unless its sandbox has been paused or has ended.

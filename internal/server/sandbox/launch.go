@@ -44,6 +44,9 @@ func (b *box) launch(ctx context.Context) (err error) {
 	if err := checkMachine(); err != nil {
 		return err
 	}
+	if err := b.undoUnfinishedTry(ctx); err != nil {
+		return err
+	}
 	if err := b.h.reserve(b.settings().GetMemory()); err != nil {
 		return err
 	}

@@ -58,6 +58,12 @@ func templateReport(template string, snapshot *record.Snapshot) *report {
 	return r
 }
 
+func rolledBackReport(why string, snapshot *record.Snapshot) *report {
+	r := pausedReport(why, snapshot)
+	r.Event = "rolled_back"
+	return r
+}
+
 func stoppedReport(why string, asOf *timestamppb.Timestamp, synced bool) *report {
 	return &report{
 		Event:                "stopped",

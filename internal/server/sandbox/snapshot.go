@@ -202,15 +202,13 @@ func (b *box) mismatch(what, otherwise string) error {
 	return refused("the memory of %s does not match its disks: %s. %s%s", b.name, what, otherwise, b.coldStart())
 }
 
-// verify refuses a snapshot unless both of its checkpoints are the ones that were made for it, and the root disk has
-// not changed since.
-func (b *box) verify(ctx context.Context) error {
-	snapshot := b.rec.GetSnapshot()
+// verifyCheckpoints refuses a snapshot unless both of its checkpoints are the ones that were made for it.
+func (b *box) verifyCheckpoints(ctx context.Context, snapshot *record.Snapshot) error {
 	for disk, created := range map[string]*timestamppb.Timestamp{
 		b.name: snapshot.GetRootCreated(), b.machineDisk(): snapshot.GetMachineCreated(),
 	} {
 		all, err := b.store.ListCheckpoints(ctx, &coppicev1.ListCheckpointsRequest{Disk: disk})
-		if err != nil {
+		if err := ignoreCode(connect.CodeNotFound, err); err != nil {
 			return err
 		}
 		if !slices.ContainsFunc(all.GetCheckpoints(), func(c *coppicev1.Checkpoint) bool {
@@ -218,6 +216,14 @@ func (b *box) verify(ctx context.Context) error {
 		}) {
 			return b.mismatch(fmt.Sprintf("%s@%s has been removed", disk, snapshot.GetCheckpoint()), "")
 		}
+	}
+	return nil
+}
+
+// verify refuses a paused sandbox's snapshot unless it has its checkpoints, and the root disk has not changed since.
+func (b *box) verify(ctx context.Context) error {
+	if err := b.verifyCheckpoints(ctx, b.rec.GetSnapshot()); err != nil {
+		return err
 	}
 	paired := b.rec.GetSandbox().GetCheckpoint()
 	diff, err := b.store.Diff(ctx, &coppicev1.DiffRequest{From: paired, To: b.name})

@@ -187,6 +187,17 @@ class Sandbox:
         """Changes how long each session lasts. If the sandbox is running, the new limit counts from now."""
         self._call("SetSessionLimit", **durations(limit=limit))
 
+    def checkpoint(self, name: str = "") -> str:
+        """Keeps the sandbox's disks and memory, and returns the checkpoint's name."""
+        return str(self._call("CheckpointSandbox", checkpoint=name)["checkpoint"])
+
+    def rollback(self, checkpoint: str = "") -> SandboxStatus:
+        """Returns the sandbox's disks and memory to a checkpoint, by default its latest."""
+        return SandboxStatus._read(self._call("RollbackSandbox", checkpoint=checkpoint)["sandbox"])
+
+    def delete_checkpoint(self, name: str) -> None:
+        self._call("RemoveSandboxCheckpoint", checkpoint=name)
+
     def save_template(self, name: str) -> Template:
         """Saves the sandbox as a template, with its processes and without its secrets."""
         made = self._transport.call("SandboxService/CreateTemplate", {"name": name, "sandbox": self.name})
@@ -203,9 +214,14 @@ class Sandbox:
         dir: str = "",
         user: str = "",
         timeout: Seconds | None = None,
+        attempt: bool = False,
     ) -> Completed:
-        """Runs a list of arguments as a program, or a string with sh. Output can be streamed to files."""
-        request = exec_request(self.name, command, env, dir, user, timeout) | {"input": input is not None}
+        """Runs a list of arguments as a program, or a string with sh. Output can be streamed to files.
+
+        With `attempt`, the whole sandbox is rolled back unless the command exits with 0.
+        """
+        request = exec_request(self.name, command, env, dir, user, timeout)
+        request |= {"input": input is not None, "try": attempt}
         return run(self._transport, request, input, stdout, stderr)
 
     def spawn(

@@ -40,7 +40,11 @@ type Record struct {
 	Allow    []string  `protobuf:"bytes,8,rep,name=allow,proto3" json:"allow,omitempty"`
 	Secrets  []*Secret `protobuf:"bytes,9,rep,name=secrets,proto3" json:"secrets,omitempty"`
 	// If this is set, the record is that of a template with this name. It stays paused, and is only forked.
-	TemplateName  string `protobuf:"bytes,10,opt,name=template_name,json=templateName,proto3" json:"template_name,omitempty"`
+	TemplateName string `protobuf:"bytes,10,opt,name=template_name,json=templateName,proto3" json:"template_name,omitempty"`
+	// The snapshots that have been kept as checkpoints, by name.
+	Checkpoints map[string]*Snapshot `protobuf:"bytes,11,rep,name=checkpoints,proto3" json:"checkpoints,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// While a try has not succeeded, the checkpoint to which the sandbox must return before it next starts.
+	TryCheckpoint string `protobuf:"bytes,12,opt,name=try_checkpoint,json=tryCheckpoint,proto3" json:"try_checkpoint,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -141,6 +145,20 @@ func (x *Record) GetSecrets() []*Secret {
 func (x *Record) GetTemplateName() string {
 	if x != nil {
 		return x.TemplateName
+	}
+	return ""
+}
+
+func (x *Record) GetCheckpoints() map[string]*Snapshot {
+	if x != nil {
+		return x.Checkpoints
+	}
+	return nil
+}
+
+func (x *Record) GetTryCheckpoint() string {
+	if x != nil {
+		return x.TryCheckpoint
 	}
 	return ""
 }
@@ -317,7 +335,7 @@ var File_internal_server_sandbox_internal_record_record_proto protoreflect.FileD
 
 const file_internal_server_sandbox_internal_record_record_proto_rawDesc = "" +
 	"\n" +
-	"4internal/server/sandbox/internal/record/record.proto\x12\x0fcoppice.sandbox\x1a\x14api/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xdf\x02\n" +
+	"4internal/server/sandbox/internal/record/record.proto\x12\x0fcoppice.sandbox\x1a\x14api/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xad\x04\n" +
 	"\x06Record\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asandbox\x18\x02 \x01(\v2\x13.coppice.v1.SandboxR\asandbox\x12\x0e\n" +
@@ -331,7 +349,12 @@ const file_internal_server_sandbox_internal_record_record_proto_rawDesc = "" +
 	"\x05allow\x18\b \x03(\tR\x05allow\x121\n" +
 	"\asecrets\x18\t \x03(\v2\x17.coppice.sandbox.SecretR\asecrets\x12#\n" +
 	"\rtemplate_name\x18\n" +
-	" \x01(\tR\ftemplateName\"N\n" +
+	" \x01(\tR\ftemplateName\x12J\n" +
+	"\vcheckpoints\x18\v \x03(\v2(.coppice.sandbox.Record.CheckpointsEntryR\vcheckpoints\x12%\n" +
+	"\x0etry_checkpoint\x18\f \x01(\tR\rtryCheckpoint\x1aY\n" +
+	"\x10CheckpointsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
+	"\x05value\x18\x02 \x01(\v2\x19.coppice.sandbox.SnapshotR\x05value:\x028\x01\"N\n" +
 	"\x06Secret\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\tR\x04host\x12\x16\n" +
 	"\x06header\x18\x02 \x01(\tR\x06header\x12\x18\n" +
@@ -363,25 +386,28 @@ func file_internal_server_sandbox_internal_record_record_proto_rawDescGZIP() []b
 	return file_internal_server_sandbox_internal_record_record_proto_rawDescData
 }
 
-var file_internal_server_sandbox_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_internal_server_sandbox_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_internal_server_sandbox_internal_record_record_proto_goTypes = []any{
 	(*Record)(nil),                // 0: coppice.sandbox.Record
 	(*Secret)(nil),                // 1: coppice.sandbox.Secret
 	(*Snapshot)(nil),              // 2: coppice.sandbox.Snapshot
-	(*v1.Sandbox)(nil),            // 3: coppice.v1.Sandbox
-	(*timestamppb.Timestamp)(nil), // 4: google.protobuf.Timestamp
+	nil,                           // 3: coppice.sandbox.Record.CheckpointsEntry
+	(*v1.Sandbox)(nil),            // 4: coppice.v1.Sandbox
+	(*timestamppb.Timestamp)(nil), // 5: google.protobuf.Timestamp
 }
 var file_internal_server_sandbox_internal_record_record_proto_depIdxs = []int32{
-	3, // 0: coppice.sandbox.Record.sandbox:type_name -> coppice.v1.Sandbox
+	4, // 0: coppice.sandbox.Record.sandbox:type_name -> coppice.v1.Sandbox
 	2, // 1: coppice.sandbox.Record.snapshot:type_name -> coppice.sandbox.Snapshot
 	1, // 2: coppice.sandbox.Record.secrets:type_name -> coppice.sandbox.Secret
-	4, // 3: coppice.sandbox.Snapshot.root_created:type_name -> google.protobuf.Timestamp
-	4, // 4: coppice.sandbox.Snapshot.machine_created:type_name -> google.protobuf.Timestamp
-	5, // [5:5] is the sub-list for method output_type
-	5, // [5:5] is the sub-list for method input_type
-	5, // [5:5] is the sub-list for extension type_name
-	5, // [5:5] is the sub-list for extension extendee
-	0, // [0:5] is the sub-list for field type_name
+	3, // 3: coppice.sandbox.Record.checkpoints:type_name -> coppice.sandbox.Record.CheckpointsEntry
+	5, // 4: coppice.sandbox.Snapshot.root_created:type_name -> google.protobuf.Timestamp
+	5, // 5: coppice.sandbox.Snapshot.machine_created:type_name -> google.protobuf.Timestamp
+	2, // 6: coppice.sandbox.Record.CheckpointsEntry.value:type_name -> coppice.sandbox.Snapshot
+	7, // [7:7] is the sub-list for method output_type
+	7, // [7:7] is the sub-list for method input_type
+	7, // [7:7] is the sub-list for extension type_name
+	7, // [7:7] is the sub-list for extension extendee
+	0, // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_internal_server_sandbox_internal_record_record_proto_init() }
@@ -395,7 +421,7 @@ func file_internal_server_sandbox_internal_record_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_server_sandbox_internal_record_record_proto_rawDesc), len(file_internal_server_sandbox_internal_record_record_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   3,
+			NumMessages:   4,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -1,0 +1,82 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	"connectrpc.com/connect"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
+)
+
+// A try is a command after which the whole sandbox is rolled back, unless it has succeeded. The record names the try's
+// checkpoint until then, so a try that its host does not see to the end is rolled back at the sandbox's next start.
+
+// beginTry returns the try's checkpoint.
+func (h service) beginTry(ctx context.Context, name string) (checkpoint string, err error) {
+	checkpoint = "try-" + newID()[:12]
+	_, err = h.change(ctx, name, func(b *box, s *session) error {
+		ctx := context.WithoutCancel(ctx)
+		if b.state() == statePaused {
+			if err := b.launch(ctx); err != nil {
+				return err
+			}
+			s = h.session(b.key)
+			b = s.box
+		}
+		if s != nil && b.rec.GetTryCheckpoint() != "" {
+			return refused("%s is in another try", name)
+		}
+		return b.keepCheckpoint(ctx, s, checkpoint, func(rec *record.Record) { rec.TryCheckpoint = checkpoint })
+	})
+	return checkpoint, err
+}
+
+// endTry keeps or undoes what a try did, given how its command ended. It needs no right, since the caller's token may
+// be what has ended.
+func (h *Host) endTry(ctx context.Context, name, checkpoint string, exit *coppicev1.Exit, failed error) error {
+	ctx, k := context.WithoutCancel(ctx), callerOf(ctx).key(name)
+	unlock, err := h.lock(ctx, k)
+	if err != nil {
+		return errors.Join(failed, err)
+	}
+	defer unlock()
+	s := h.session(k)
+	if s == nil || s.endIfDead() || s.rec.GetTryCheckpoint() != checkpoint {
+		return fmt.Errorf("the try was interrupted, so %s is rolled back by the time that it next runs: %w",
+			name, cmp.Or(failed, failure(connect.CodeAborted, "its session has ended")))
+	}
+	if failed == nil && exit.GetStatus() == 0 {
+		return s.forgetTry(ctx, s)
+	}
+	saved, err := s.rollBack(ctx, s, checkpoint, "a try failed")
+	if failed != nil || err != nil {
+		return errors.Join(failed, err)
+	}
+	exit.Saved = saved
+	return nil
+}
+
+// forgetTry ends any try, and leaves the sandbox as it is.
+func (b *box) forgetTry(ctx context.Context, s *session) error {
+	if b.rec.GetTryCheckpoint() == "" {
+		return nil
+	}
+	return b.forgetCheckpoint(ctx, s, b.rec.GetTryCheckpoint())
+}
+
+// undoUnfinishedTry rolls back a sandbox that is not running, if a try was interrupted.
+func (b *box) undoUnfinishedTry(ctx context.Context) error {
+	checkpoint := b.rec.GetTryCheckpoint()
+	if checkpoint == "" {
+		return nil
+	}
+	if err := b.verifyCheckpoints(ctx, b.rec.GetCheckpoints()[checkpoint]); isCode(err, connect.CodeFailedPrecondition) {
+		return b.forgetTry(ctx, nil) // Whoever removed its checkpoint has chosen to keep what it did.
+	}
+	_, err := b.rollBack(ctx, nil, checkpoint, "a try was interrupted")
+	return err
+}
