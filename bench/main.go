@@ -58,6 +58,7 @@ var suites = []suite{
 	{"devices-memory", "", manyDevices},
 	{"sandboxes-pause", "qemu-system-x86_64", withGuest(pausing)},
 	{"sandboxes-forks", "qemu-system-x86_64", withGuest(forking)},
+	{"sandboxes-templates", "qemu-system-x86_64", withGuest(templates)},
 	{"sandboxes-sizes", "qemu-system-x86_64", withGuest(guestSizes)},
 	{"sandboxes-sharing", "qemu-system-x86_64", withGuest(sharingMemory)},
 	{"files-source", "git", fileWorkloads},

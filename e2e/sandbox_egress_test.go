@@ -17,7 +17,6 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// The root disk is made as docs/sandboxes.md makes one from a container image's tar.
 func TestAGuestReachesOnlyWhatIsAllowedAndNeverHasTheSecret(t *testing.T) {
 	var seen atomic.Value
 	allowed := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
