@@ -127,7 +127,9 @@ func (f *File) CopyFrom(source *File, from, offset, n int64) (int64, error) {
 
 // ShareFrom makes n bytes at offset share the data that a file of another disk has at the same offset. The source must
 // be of the same tenant, and in a Frozen session that stays open until the call returns. Neither disk may be linked.
-func (f *File) ShareFrom(source *File, offset, n int64) error { return f.file.ShareFrom(source.file, offset, n) }
+func (f *File) ShareFrom(source *File, offset, n int64) error {
+	return f.file.ShareFrom(source.file, offset, n)
+}
 
 // TestLock returns a lock that stands in the way of the given one, if there is any.
 func (f *File) TestLock(l Lock) (Lock, bool, error) { return f.file.TestLock(l) }

@@ -4014,6 +4014,7 @@ type GetStatusResponse struct {
 	ControlAddress string `protobuf:"bytes,26,opt,name=control_address,json=controlAddress,proto3" json:"control_address,omitempty"`
 	NbdAddress     string `protobuf:"bytes,27,opt,name=nbd_address,json=nbdAddress,proto3" json:"nbd_address,omitempty"`
 	S3Address      string `protobuf:"bytes,28,opt,name=s3_address,json=s3Address,proto3" json:"s3_address,omitempty"`
+	E2BAddress     string `protobuf:"bytes,34,opt,name=e2b_address,json=e2bAddress,proto3" json:"e2b_address,omitempty"`
 	// The tenant's quota, if it has one, and what counts against it.
 	Quota int64 `protobuf:"varint,29,opt,name=quota,proto3" json:"quota,omitempty"`
 	Used  int64 `protobuf:"varint,30,opt,name=used,proto3" json:"used,omitempty"`
@@ -4250,6 +4251,13 @@ func (x *GetStatusResponse) GetNbdAddress() string {
 func (x *GetStatusResponse) GetS3Address() string {
 	if x != nil {
 		return x.S3Address
+	}
+	return ""
+}
+
+func (x *GetStatusResponse) GetE2BAddress() string {
+	if x != nil {
+		return x.E2BAddress
 	}
 	return ""
 }
@@ -5526,8 +5534,10 @@ type CreateTokenResponse struct {
 	// The token itself. It is not stored, so it cannot be shown again.
 	Secret string `protobuf:"bytes,2,opt,name=secret,proto3" json:"secret,omitempty"`
 	// The same token as a key pair for S3.
-	S3AccessKey   string `protobuf:"bytes,3,opt,name=s3_access_key,json=s3AccessKey,proto3" json:"s3_access_key,omitempty"`
-	S3SecretKey   string `protobuf:"bytes,4,opt,name=s3_secret_key,json=s3SecretKey,proto3" json:"s3_secret_key,omitempty"`
+	S3AccessKey string `protobuf:"bytes,3,opt,name=s3_access_key,json=s3AccessKey,proto3" json:"s3_access_key,omitempty"`
+	S3SecretKey string `protobuf:"bytes,4,opt,name=s3_secret_key,json=s3SecretKey,proto3" json:"s3_secret_key,omitempty"`
+	// The same token as E2B's SDKs take it.
+	E2BApiKey     string `protobuf:"bytes,5,opt,name=e2b_api_key,json=e2bApiKey,proto3" json:"e2b_api_key,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -5586,6 +5596,13 @@ func (x *CreateTokenResponse) GetS3AccessKey() string {
 func (x *CreateTokenResponse) GetS3SecretKey() string {
 	if x != nil {
 		return x.S3SecretKey
+	}
+	return ""
+}
+
+func (x *CreateTokenResponse) GetE2BApiKey() string {
+	if x != nil {
+		return x.E2BApiKey
 	}
 	return ""
 }
@@ -6541,7 +6558,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05force\x18\x02 \x01(\bR\x05force\":\n" +
 	"\x0fUnmountResponse\x12'\n" +
 	"\x05mount\x18\x01 \x01(\v2\x11.coppice.v1.MountR\x05mount\"\x12\n" +
-	"\x10GetStatusRequest\"\x84\b\n" +
+	"\x10GetStatusRequest\"\xa5\b\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12\x10\n" +
 	"\x03pid\x18\x02 \x01(\x05R\x03pid\x12\x19\n" +
@@ -6579,7 +6596,9 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\vnbd_address\x18\x1b \x01(\tR\n" +
 	"nbdAddress\x12\x1d\n" +
 	"\n" +
-	"s3_address\x18\x1c \x01(\tR\ts3Address\x12\x14\n" +
+	"s3_address\x18\x1c \x01(\tR\ts3Address\x12\x1f\n" +
+	"\ve2b_address\x18\" \x01(\tR\n" +
+	"e2bAddress\x12\x14\n" +
 	"\x05quota\x18\x1d \x01(\x03R\x05quota\x12\x12\n" +
 	"\x04used\x18\x1e \x01(\x03R\x04used\x12\x18\n" +
 	"\alimited\x18\x1f \x01(\bR\alimited\x12\x1b\n" +
@@ -6686,12 +6705,13 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\tread_only\x18\x03 \x01(\bR\breadOnly\x12\x14\n" +
 	"\x05admin\x18\x04 \x01(\bR\x05admin\x12+\n" +
 	"\x03ttl\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\x03ttlB\x06\n" +
-	"\x04_ref\"\x9e\x01\n" +
+	"\x04_ref\"\xbe\x01\n" +
 	"\x13CreateTokenResponse\x12'\n" +
 	"\x05token\x18\x01 \x01(\v2\x11.coppice.v1.TokenR\x05token\x12\x16\n" +
 	"\x06secret\x18\x02 \x01(\tR\x06secret\x12\"\n" +
 	"\rs3_access_key\x18\x03 \x01(\tR\vs3AccessKey\x12\"\n" +
-	"\rs3_secret_key\x18\x04 \x01(\tR\vs3SecretKey\"A\n" +
+	"\rs3_secret_key\x18\x04 \x01(\tR\vs3SecretKey\x12\x1e\n" +
+	"\ve2b_api_key\x18\x05 \x01(\tR\te2bApiKey\"A\n" +
 	"\x11ListTokensRequest\x12\x14\n" +
 	"\x05limit\x18\x01 \x01(\x05R\x05limit\x12\x16\n" +
 	"\x06cursor\x18\x02 \x01(\tR\x06cursor\"`\n" +

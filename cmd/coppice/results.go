@@ -67,6 +67,7 @@ type serverStatus struct {
 	ControlAddress string `json:"control_address"`
 	NBDAddress     string `json:"nbd_address"`
 	S3Address      string `json:"s3_address"`
+	E2BAddress     string `json:"e2b_address"`
 	Quota          int64  `json:"quota"`
 	Used           int64  `json:"used"`
 }
@@ -103,6 +104,7 @@ func statusOf(s *coppicev1.GetStatusResponse) serverStatus {
 		ControlAddress: s.GetControlAddress(),
 		NBDAddress:     s.GetNbdAddress(),
 		S3Address:      s.GetS3Address(),
+		E2BAddress:     s.GetE2BAddress(),
 		Quota:          s.GetQuota(),
 		Used:           s.GetUsed(),
 	}

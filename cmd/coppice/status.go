@@ -34,9 +34,9 @@ since the last good checkpoint. A mount shows the same JSON as .coppice/status.j
 				}
 				p.row("Server", fmt.Sprintf("pid %d, version %s", server.PID, server.Version))
 				p.row("Data", server.DataDir)
-				if server.ControlAddress+server.NBDAddress+server.S3Address != "" {
+				if server.ControlAddress+server.NBDAddress+server.S3Address+server.E2BAddress != "" {
 					p.row("Listens", "control "+orDash(server.ControlAddress)+", NBD "+orDash(server.NBDAddress)+
-						", S3 "+orDash(server.S3Address))
+						", S3 "+orDash(server.S3Address)+", E2B "+orDash(server.E2BAddress))
 				}
 				p.row("Holds", count(server.Disks, "disk")+", "+count(server.Checkpoints, "checkpoint"))
 				server.printStorage(p)

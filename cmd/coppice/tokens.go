@@ -11,8 +11,8 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/protocol/e2bkey"
 	"github.com/coppicefs/coppice/internal/protocol/result"
-	"github.com/coppicefs/coppice/internal/server/e2b"
 )
 
 func (a *app) token() *cobra.Command {
@@ -58,7 +58,7 @@ checkpoints, or one checkpoint. It does not cover a later disk that has the same
 				E2BAPIKey   string `json:"e2b_api_key"`
 			}{
 				tokenOf(response.GetToken()), response.GetSecret(), response.GetS3AccessKey(),
-				response.GetS3SecretKey(), e2b.APIKey(response.GetSecret()),
+				response.GetS3SecretKey(), response.GetE2BApiKey(),
 			}
 			return a.print(made, func(p page) {
 				fmt.Fprintf(os.Stderr, "Token %s covers %s, and %s. It is shown only now.\n",
@@ -145,7 +145,7 @@ bucket does not have it within 15 seconds, it fails and says so. The token still
 this server, and the revocation is safe once "coppice flush" succeeds.`,
 		Example: "  coppice token revoke k3v5n2qa7wm4xzte",
 		RunE: func(cmd *cobra.Command, args []string) error {
-			_, err := a.client.RevokeToken(cmd.Context(), &coppicev1.RevokeTokenRequest{Id: e2b.Token(args[0])})
+			_, err := a.client.RevokeToken(cmd.Context(), &coppicev1.RevokeTokenRequest{Id: e2bkey.Token(args[0])})
 			if err != nil {
 				return err
 			}

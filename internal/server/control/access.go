@@ -6,6 +6,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/protocol/e2bkey"
 	"github.com/coppicefs/coppice/internal/protocol/rpc"
 )
 
@@ -80,6 +81,7 @@ func tokenResponse(token engine.Token, secret string) *coppicev1.CreateTokenResp
 	accessKey, secretKey := engine.KeyPair(secret)
 	return &coppicev1.CreateTokenResponse{
 		Token: tokenMessage(token), Secret: secret, S3AccessKey: accessKey, S3SecretKey: secretKey,
+		E2BApiKey: e2bkey.Of(secret),
 	}
 }
 

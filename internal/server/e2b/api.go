@@ -12,6 +12,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/internal/protocol/e2bkey"
 	"github.com/coppicefs/coppice/vfs"
 )
 
@@ -64,7 +65,7 @@ func refuseRoute(w http.ResponseWriter, r *http.Request) {
 
 func (g *gateway) apiHandler(answer func(*request, context.Context) (reply, error)) http.HandlerFunc {
 	return func(w http.ResponseWriter, raw *http.Request) {
-		r := &request{Request: raw, gateway: g, token: Token(raw.Header.Get("X-API-Key")), reply: w.Header()}
+		r := &request{Request: raw, gateway: g, token: e2bkey.Token(raw.Header.Get("X-API-Key")), reply: w.Header()}
 		var err error
 		if r.client, err = g.clientFor(r.token); err != nil {
 			writeError(w, err)

@@ -8,6 +8,8 @@ import (
 	"net/http"
 
 	"connectrpc.com/connect"
+
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 func failure(code connect.Code, format string, args ...any) error {
@@ -58,7 +60,7 @@ func writeError(w http.ResponseWriter, err error) {
 }
 
 func writeStatus(w http.ResponseWriter, status int, message string) {
-	writeJSON(w, status, map[string]any{"code": status, "message": message})
+	writeJSON(w, status, map[string]any{"code": status, "message": errs.Redact(message)})
 }
 
 func writeJSON(w http.ResponseWriter, status int, value any) {

@@ -12,6 +12,7 @@ import (
 	"connectrpc.com/connect"
 
 	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/internal/protocol/e2bkey"
 )
 
 // trafficHeader holds the sandbox's traffic access token, an API key or a token. The guest never sees it.
@@ -57,7 +58,7 @@ func (g *gateway) dialPort(ctx context.Context, credential, name string, port ui
 		}
 		return conn, err
 	}
-	granted := grant{Token: Token(credential), Name: name}
+	granted := grant{Token: e2bkey.Token(credential), Name: name}
 	if !strings.HasPrefix(granted.Token, errs.TokenPrefix) {
 		if granted, err = g.unseal(ctx, credential, name, forPorts); err != nil {
 			return nil, err

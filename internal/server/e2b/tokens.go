@@ -8,7 +8,6 @@ import (
 	"crypto/sha256"
 	"crypto/subtle"
 	"encoding/base64"
-	"encoding/hex"
 	"encoding/json"
 	"net/http"
 	"net/url"
@@ -21,20 +20,6 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
 )
-
-const keyPrefix = "e2b_"
-
-// APIKey spells a token as E2B's SDKs require.
-func APIKey(token string) string { return keyPrefix + hex.EncodeToString([]byte(token)) }
-
-// Token returns the token that an API key spells. It returns any other text as it is.
-func Token(key string) string {
-	digits, isKey := strings.CutPrefix(strings.TrimSpace(key), keyPrefix)
-	if token, err := hex.DecodeString(digits); isKey && err == nil {
-		return string(token)
-	}
-	return key
-}
 
 // grant is the right to use one sandbox as the holder of a token. A client gets it sealed, so it cannot learn the
 // token or use it for anything else. It ends with that token, and with the sandbox.

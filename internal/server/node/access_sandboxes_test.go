@@ -15,7 +15,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
-	"github.com/coppicefs/coppice/internal/server/e2b"
+	"github.com/coppicefs/coppice/internal/protocol/e2bkey"
 )
 
 // recordSandboxes gives the victim the sandbox "secret-box" and the template "secret". Neither has ever booted, so they
@@ -84,11 +84,11 @@ func declaredInE2B(t *testing.T, file, pattern string) (routes []string) {
 func TestNoRouteOfE2BLetsTheWrongKeyAtASandbox(t *testing.T) {
 	s := newSite(t)
 	key := func(tenant string, r *coppicev1.CreateTokenRequest) string {
-		return e2b.APIKey(s.token(tenant, r).GetSecret())
+		return s.token(tenant, r).GetE2BApiKey()
 	}
 	revoked, reader := key("victim", &coppicev1.CreateTokenRequest{}),
 		key("victim", &coppicev1.CreateTokenRequest{ReadOnly: true})
-	s.revoke(e2b.Token(revoked))
+	s.revoke(e2bkey.Token(revoked))
 	strangers := []string{
 		"", " ", "e2b_", "e2b_20", "e2b_00", revoked, key("neighbour", &coppicev1.CreateTokenRequest{}),
 		key("victim", &coppicev1.CreateTokenRequest{Ref: new("other"), Branches: true}),

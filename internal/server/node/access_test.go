@@ -31,7 +31,6 @@ import (
 	"github.com/coppicefs/coppice/internal/bucketspec"
 	"github.com/coppicefs/coppice/internal/host/remote"
 	"github.com/coppicefs/coppice/internal/server/sandbox"
-	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
 func must[T any](v T, err error) T {
@@ -74,7 +73,6 @@ func openFolder(
 func newSite(t *testing.T) *site {
 	s, ready, done := &site{t: t, dir: t.TempDir(), logFile: t.TempDir() + "/log"}, make(chan struct{}),
 		make(chan error, 1)
-	s.e2b = must(launch.FreeAddress())
 	log := must(os.Create(s.logFile))
 	ctx, stop := context.WithCancel(context.Background())
 	go func() {
@@ -82,7 +80,7 @@ func newSite(t *testing.T) *site {
 			DataDir: s.dir,
 			Network: Network{
 				Control: "127.0.0.1:0", NBD: "127.0.0.1:0", S3: "127.0.0.1:0", MetricsToken: []byte(metricsToken),
-				E2B: s.e2b,
+				E2B: "127.0.0.1:0",
 			},
 			OpenBucket: openFolder,
 			Sandboxes:  &sandbox.Options{},
@@ -101,6 +99,7 @@ func newSite(t *testing.T) *site {
 	status := must(s.admin.GetStatus(ctx, &coppicev1.GetStatusRequest{}))
 	s.control, s.nbd, s.s3 = "http://"+status.GetControlAddress(), status.GetNbdAddress(), "http://"+
 		status.GetS3Address()
+	s.e2b = status.GetE2BAddress()
 	for _, name := range []string{"victim", "neighbour"} {
 		must(s.admin.CreateTenant(ctx, &coppicev1.CreateTenantRequest{Name: name}))
 	}

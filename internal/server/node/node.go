@@ -186,5 +186,6 @@ func (n *node) Describe(status *coppicev1.GetStatusResponse) {
 		status.ControlAddress = addressOf(n.ports.control)
 		status.NbdAddress = addressOf(n.ports.nbd)
 		status.S3Address = addressOf(n.ports.s3)
+		status.E2BAddress = addressOf(n.ports.e2b)
 	}
 }
