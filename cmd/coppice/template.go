@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"slices"
 	"strings"
@@ -97,7 +98,7 @@ func (a *app) createTemplate(ctx context.Context, name string, source *templateS
 			return nil, err
 		}
 		defer a.discardSandbox(ctx, source.sandbox)
-		if _, err := a.client.PauseSandbox(ctx, &coppicev1.PauseSandboxRequest{Name: source.sandbox}); err != nil {
+		if err := a.warmUp(ctx, source.sandbox); err != nil {
 			return nil, err
 		}
 	}
@@ -123,6 +124,21 @@ func (a *app) bootImage(ctx context.Context, source *templateSource) (string, er
 	settings.SessionLimit, settings.AtLimit = durationpb.New(10*time.Minute), "remove"
 	made, err := a.boot(ctx, &source.guest, &coppicev1.CreateSandboxRequest{Source: root})
 	return made.GetName(), err
+}
+
+// warmUp leaves a sandbox paused. It resumes it once to start a shell, so that a fork knows which pages to fetch first.
+func (a *app) warmUp(ctx context.Context, name string) error {
+	pause := &coppicev1.PauseSandboxRequest{Name: name}
+	if _, err := a.client.PauseSandbox(ctx, pause); err != nil {
+		return err
+	}
+	// The image need have no shell.
+	shell := &coppicev1.ExecRequest{Name: name, Command: []string{"sh", "-c", "bash -c :"}}
+	if _, err := a.client.RunInSandbox(ctx, shell, nil, io.Discard, io.Discard); err != nil {
+		return err
+	}
+	_, err := a.client.PauseSandbox(ctx, pause)
+	return err
 }
 
 // isRef reports whether text names a disk or a checkpoint, and no file.
