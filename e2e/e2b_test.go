@@ -29,7 +29,7 @@ func TestE2BsSDKsDriveDebianSandboxes(t *testing.T) {
 	s.flags = []string{"--e2b", address, "--bucket", "file://" + s.path("bucket")}
 	s.sh("mkdir bucket")
 	s.start()
-	m.sh(`coppice template create base --from %s/base.tar $GUEST
+	m.sh(`coppice template create base --from %s/base.tar $GUEST; coppice create volume
 		coppice token create --json | sed -n 's/.*"e2b_api_key": "\(.*\)".*/\1/p' > key`, guestDir)
 	testdata := must(filepath.Abs("testdata"))
 	m.sh("%s/python/bin/python %s/e2b_client.py", tools, testdata)

@@ -3,7 +3,6 @@ package fuse
 import (
 	"bytes"
 	"cmp"
-	"encoding/binary"
 	"fmt"
 	"os"
 	"os/exec"
@@ -12,7 +11,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/internal/host/kernel"
@@ -180,15 +178,8 @@ func (d *device) hasHungUp() bool {
 	return hungUp
 }
 
-// notify sends the kernel a notification: a header, a struct of fixed size, and then the suffix. The code is one of
-// go-fuse's NOTIFY constants. The kernel refuses only a notification about something that it has not cached.
-func (d *device) notify(code int32, body any, suffix string) {
-	header := gofuse.OutHeader{Status: -code}
-	header.Length = uint32(binary.Size(header) + binary.Size(body) + len(suffix))
-	message := make([]byte, 0, header.Length)
-	message, _ = binary.Append(message, binary.NativeEndian, header) // A struct of fixed size always encodes.
-	message, _ = binary.Append(message, binary.NativeEndian, body)
-	message = append(message, suffix...)
+// notify sends the kernel a notification. The kernel refuses only one about something that it has not cached.
+func (d *device) notify(message []byte) {
 	d.notifying.RLock()
 	defer d.notifying.RUnlock()
 	if !d.muted.Load() {

@@ -1,6 +1,7 @@
 package fuse
 
 import (
+	"maps"
 	"sync"
 	"syscall"
 
@@ -61,10 +62,22 @@ func (d *dirNames) has(ino vfs.Ino) bool {
 	return found || ino == vfs.Root
 }
 
-func (d *dirNames) wasDir(at vfs.Notice) bool {
+func (d *dirNames) wasDir(at vfs.Notice) bool { return d.at(at) != 0 }
+
+// at returns the directory that has a name, or zero.
+func (d *dirNames) at(name vfs.Notice) vfs.Ino {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.byName[at] != 0
+	return d.byName[name]
+}
+
+// all returns the name of each directory that still has one.
+func (d *dirNames) all() map[vfs.Ino]vfs.Notice {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	names := maps.Clone(d.byIno)
+	maps.DeleteFunc(names, func(ino vfs.Ino, name vfs.Notice) bool { return d.byName[name] != ino })
+	return names
 }
 
 func (d *dirNames) depthOf(ino vfs.Ino) (depth int) {

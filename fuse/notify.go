@@ -1,6 +1,8 @@
 package fuse
 
 import (
+	"encoding/binary"
+
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 
 	"github.com/coppicefs/coppice/vfs"
@@ -13,7 +15,7 @@ type kernelCache Mount
 func (k *kernelCache) InvalidateInode(ino vfs.Ino) {
 	if dev := k.device.Load(); dev != nil {
 		k.loop.handler.fs.forget(ino)
-		dev.notify(gofuse.NOTIFY_INVAL_INODE, gofuse.NotifyInvalInodeOut{Ino: uint64(ino)}, "")
+		dev.notify(inodeNotification(ino))
 	}
 }
 
@@ -22,8 +24,7 @@ func (k *kernelCache) InvalidateInode(ino vfs.Ino) {
 // Kernels before Linux 6.2 ignore the flag, and do drop the name.
 func (k *kernelCache) InvalidateName(dir vfs.Ino, name string) {
 	if dev := k.device.Load(); dev != nil {
-		entry := gofuse.NotifyInvalEntryOut{Parent: uint64(dir), NameLen: uint32(len(name)), Flags: gofuse.EXPIRE_ONLY}
-		dev.notify(gofuse.NOTIFY_INVAL_ENTRY, entry, name+"\x00")
+		dev.notify(nameNotification(dir, name))
 	}
 }
 
@@ -32,6 +33,28 @@ func (k *kernelCache) Changed(notices []vfs.Notice) { k.echo.add(notices) }
 
 // expireAttrs has the kernel drop an inode's attributes, and keep its pages. That waits for no request, so a handler
 // may call it.
-func (d *device) expireAttrs(ino vfs.Ino) {
-	d.notify(gofuse.NOTIFY_INVAL_INODE, gofuse.NotifyInvalInodeOut{Ino: uint64(ino), Off: -1}, "")
+func (d *device) expireAttrs(ino vfs.Ino) { d.notify(attrsNotification(ino)) }
+
+func inodeNotification(ino vfs.Ino) []byte {
+	return notification(gofuse.NOTIFY_INVAL_INODE, gofuse.NotifyInvalInodeOut{Ino: uint64(ino)}, "")
+}
+
+func attrsNotification(ino vfs.Ino) []byte {
+	return notification(gofuse.NOTIFY_INVAL_INODE, gofuse.NotifyInvalInodeOut{Ino: uint64(ino), Off: -1}, "")
+}
+
+func nameNotification(dir vfs.Ino, name string) []byte {
+	entry := gofuse.NotifyInvalEntryOut{Parent: uint64(dir), NameLen: uint32(len(name)), Flags: gofuse.EXPIRE_ONLY}
+	return notification(gofuse.NOTIFY_INVAL_ENTRY, entry, name+"\x00")
+}
+
+// notification returns a header, a struct of fixed size, and then the suffix. The code is one of go-fuse's NOTIFY
+// constants.
+func notification(code int32, body any, suffix string) []byte {
+	header := gofuse.OutHeader{Status: -code}
+	header.Length = uint32(binary.Size(header) + binary.Size(body) + len(suffix))
+	message := make([]byte, 0, header.Length)
+	message, _ = binary.Append(message, binary.NativeEndian, header) // A struct of fixed size always encodes.
+	message, _ = binary.Append(message, binary.NativeEndian, body)
+	return append(message, suffix...)
 }

@@ -153,7 +153,7 @@ type SandboxServiceClient interface {
 	ResumeSandbox(context.Context, *ResumeSandboxRequest) (*ResumeSandboxResponse, error)
 	// ForkSandbox starts copies of a sandbox, with its processes, rules and secrets. It starts all of them or none.
 	ForkSandbox(context.Context, *ForkSandboxRequest) (*ForkSandboxResponse, error)
-	// RemoveSandbox ends a sandbox's VM, and deletes its disks and secrets.
+	// RemoveSandbox ends a sandbox's VM, and deletes its disks and secrets. It keeps its workspaces' disks.
 	RemoveSandbox(context.Context, *RemoveSandboxRequest) (*RemoveSandboxResponse, error)
 	// SetSessionLimit changes a sandbox's session limit. For one that is running, the new limit counts from now.
 	SetSessionLimit(context.Context, *SetSessionLimitRequest) (*SetSessionLimitResponse, error)
@@ -766,7 +766,7 @@ type SandboxServiceHandler interface {
 	ResumeSandbox(context.Context, *ResumeSandboxRequest) (*ResumeSandboxResponse, error)
 	// ForkSandbox starts copies of a sandbox, with its processes, rules and secrets. It starts all of them or none.
 	ForkSandbox(context.Context, *ForkSandboxRequest) (*ForkSandboxResponse, error)
-	// RemoveSandbox ends a sandbox's VM, and deletes its disks and secrets.
+	// RemoveSandbox ends a sandbox's VM, and deletes its disks and secrets. It keeps its workspaces' disks.
 	RemoveSandbox(context.Context, *RemoveSandboxRequest) (*RemoveSandboxResponse, error)
 	// SetSessionLimit changes a sandbox's session limit. For one that is running, the new limit counts from now.
 	SetSessionLimit(context.Context, *SetSessionLimitRequest) (*SetSessionLimitResponse, error)

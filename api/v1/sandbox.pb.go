@@ -46,7 +46,8 @@ type Sandbox struct {
 	// The size of its root disk when it was made.
 	DiskSize int64 `protobuf:"varint,12,opt,name=disk_size,json=diskSize,proto3" json:"disk_size,omitempty"`
 	// The names of the checkpoints that hold its memory too, oldest first.
-	Checkpoints   []string `protobuf:"bytes,13,rep,name=checkpoints,proto3" json:"checkpoints,omitempty"`
+	Checkpoints   []string     `protobuf:"bytes,13,rep,name=checkpoints,proto3" json:"checkpoints,omitempty"`
+	Workspaces    []*Workspace `protobuf:"bytes,14,rep,name=workspaces,proto3" json:"workspaces,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -172,6 +173,78 @@ func (x *Sandbox) GetCheckpoints() []string {
 	return nil
 }
 
+func (x *Sandbox) GetWorkspaces() []*Workspace {
+	if x != nil {
+		return x.Workspaces
+	}
+	return nil
+}
+
+// Workspace is a files disk that a guest mounts. A fork, a template and a sandbox that is made from a template each get
+// a branch of a writable one, and share one that is read-only.
+type Workspace struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A disk or a checkpoint. The sandbox never mounts a later one of the same name.
+	Ref string `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	// An absolute path in the guest.
+	Path string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// A checkpoint, and a disk whose link is read-only, are read-only whatever a request says.
+	ReadOnly      bool `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Workspace) Reset() {
+	*x = Workspace{}
+	mi := &file_api_v1_sandbox_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Workspace) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Workspace) ProtoMessage() {}
+
+func (x *Workspace) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_sandbox_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Workspace.ProtoReflect.Descriptor instead.
+func (*Workspace) Descriptor() ([]byte, []int) {
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Workspace) GetRef() string {
+	if x != nil {
+		return x.Ref
+	}
+	return ""
+}
+
+func (x *Workspace) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *Workspace) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
 type SandboxSettings struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// "firecracker" or "qemu". The default is the server's.
@@ -202,7 +275,7 @@ type SandboxSettings struct {
 
 func (x *SandboxSettings) Reset() {
 	*x = SandboxSettings{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[1]
+	mi := &file_api_v1_sandbox_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -214,7 +287,7 @@ func (x *SandboxSettings) String() string {
 func (*SandboxSettings) ProtoMessage() {}
 
 func (x *SandboxSettings) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[1]
+	mi := &file_api_v1_sandbox_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -227,7 +300,7 @@ func (x *SandboxSettings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SandboxSettings.ProtoReflect.Descriptor instead.
 func (*SandboxSettings) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{1}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *SandboxSettings) GetRuntime() string {
@@ -346,7 +419,7 @@ type SandboxReport struct {
 
 func (x *SandboxReport) Reset() {
 	*x = SandboxReport{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[2]
+	mi := &file_api_v1_sandbox_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -358,7 +431,7 @@ func (x *SandboxReport) String() string {
 func (*SandboxReport) ProtoMessage() {}
 
 func (x *SandboxReport) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[2]
+	mi := &file_api_v1_sandbox_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -371,7 +444,7 @@ func (x *SandboxReport) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SandboxReport.ProtoReflect.Descriptor instead.
 func (*SandboxReport) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{2}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *SandboxReport) GetEvent() string {
@@ -459,13 +532,15 @@ type CreateSandboxRequest struct {
 	Template string `protobuf:"bytes,9,opt,name=template,proto3" json:"template,omitempty"`
 	// True to leave the template's egress rules out.
 	WithoutTemplateRules bool `protobuf:"varint,10,opt,name=without_template_rules,json=withoutTemplateRules,proto3" json:"without_template_rules,omitempty"`
-	unknownFields        protoimpl.UnknownFields
-	sizeCache            protoimpl.SizeCache
+	// Up to 8, with a template's own. The caller's token must cover each.
+	Workspaces    []*Workspace `protobuf:"bytes,11,rep,name=workspaces,proto3" json:"workspaces,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateSandboxRequest) Reset() {
 	*x = CreateSandboxRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[3]
+	mi := &file_api_v1_sandbox_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -477,7 +552,7 @@ func (x *CreateSandboxRequest) String() string {
 func (*CreateSandboxRequest) ProtoMessage() {}
 
 func (x *CreateSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[3]
+	mi := &file_api_v1_sandbox_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -490,7 +565,7 @@ func (x *CreateSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateSandboxRequest.ProtoReflect.Descriptor instead.
 func (*CreateSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{3}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *CreateSandboxRequest) GetName() string {
@@ -563,6 +638,13 @@ func (x *CreateSandboxRequest) GetWithoutTemplateRules() bool {
 	return false
 }
 
+func (x *CreateSandboxRequest) GetWorkspaces() []*Workspace {
+	if x != nil {
+		return x.Workspaces
+	}
+	return nil
+}
+
 type CreateSandboxResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Sandbox       *Sandbox               `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
@@ -572,7 +654,7 @@ type CreateSandboxResponse struct {
 
 func (x *CreateSandboxResponse) Reset() {
 	*x = CreateSandboxResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[4]
+	mi := &file_api_v1_sandbox_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -584,7 +666,7 @@ func (x *CreateSandboxResponse) String() string {
 func (*CreateSandboxResponse) ProtoMessage() {}
 
 func (x *CreateSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[4]
+	mi := &file_api_v1_sandbox_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -597,7 +679,7 @@ func (x *CreateSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateSandboxResponse.ProtoReflect.Descriptor instead.
 func (*CreateSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{4}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *CreateSandboxResponse) GetSandbox() *Sandbox {
@@ -618,7 +700,7 @@ type ListSandboxesRequest struct {
 
 func (x *ListSandboxesRequest) Reset() {
 	*x = ListSandboxesRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[5]
+	mi := &file_api_v1_sandbox_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -630,7 +712,7 @@ func (x *ListSandboxesRequest) String() string {
 func (*ListSandboxesRequest) ProtoMessage() {}
 
 func (x *ListSandboxesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[5]
+	mi := &file_api_v1_sandbox_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -643,7 +725,7 @@ func (x *ListSandboxesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSandboxesRequest.ProtoReflect.Descriptor instead.
 func (*ListSandboxesRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{5}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ListSandboxesRequest) GetLimit() int32 {
@@ -671,7 +753,7 @@ type ListSandboxesResponse struct {
 
 func (x *ListSandboxesResponse) Reset() {
 	*x = ListSandboxesResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[6]
+	mi := &file_api_v1_sandbox_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -683,7 +765,7 @@ func (x *ListSandboxesResponse) String() string {
 func (*ListSandboxesResponse) ProtoMessage() {}
 
 func (x *ListSandboxesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[6]
+	mi := &file_api_v1_sandbox_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -696,7 +778,7 @@ func (x *ListSandboxesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSandboxesResponse.ProtoReflect.Descriptor instead.
 func (*ListSandboxesResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{6}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ListSandboxesResponse) GetSandboxes() []*Sandbox {
@@ -722,7 +804,7 @@ type GetSandboxRequest struct {
 
 func (x *GetSandboxRequest) Reset() {
 	*x = GetSandboxRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[7]
+	mi := &file_api_v1_sandbox_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -734,7 +816,7 @@ func (x *GetSandboxRequest) String() string {
 func (*GetSandboxRequest) ProtoMessage() {}
 
 func (x *GetSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[7]
+	mi := &file_api_v1_sandbox_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -747,7 +829,7 @@ func (x *GetSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSandboxRequest.ProtoReflect.Descriptor instead.
 func (*GetSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{7}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *GetSandboxRequest) GetName() string {
@@ -766,7 +848,7 @@ type GetSandboxResponse struct {
 
 func (x *GetSandboxResponse) Reset() {
 	*x = GetSandboxResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[8]
+	mi := &file_api_v1_sandbox_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -778,7 +860,7 @@ func (x *GetSandboxResponse) String() string {
 func (*GetSandboxResponse) ProtoMessage() {}
 
 func (x *GetSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[8]
+	mi := &file_api_v1_sandbox_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -791,7 +873,7 @@ func (x *GetSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSandboxResponse.ProtoReflect.Descriptor instead.
 func (*GetSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{8}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *GetSandboxResponse) GetSandbox() *Sandbox {
@@ -810,7 +892,7 @@ type StopSandboxRequest struct {
 
 func (x *StopSandboxRequest) Reset() {
 	*x = StopSandboxRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[9]
+	mi := &file_api_v1_sandbox_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -822,7 +904,7 @@ func (x *StopSandboxRequest) String() string {
 func (*StopSandboxRequest) ProtoMessage() {}
 
 func (x *StopSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[9]
+	mi := &file_api_v1_sandbox_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -835,7 +917,7 @@ func (x *StopSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopSandboxRequest.ProtoReflect.Descriptor instead.
 func (*StopSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{9}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *StopSandboxRequest) GetName() string {
@@ -854,7 +936,7 @@ type StopSandboxResponse struct {
 
 func (x *StopSandboxResponse) Reset() {
 	*x = StopSandboxResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[10]
+	mi := &file_api_v1_sandbox_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -866,7 +948,7 @@ func (x *StopSandboxResponse) String() string {
 func (*StopSandboxResponse) ProtoMessage() {}
 
 func (x *StopSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[10]
+	mi := &file_api_v1_sandbox_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -879,7 +961,7 @@ func (x *StopSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopSandboxResponse.ProtoReflect.Descriptor instead.
 func (*StopSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{10}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *StopSandboxResponse) GetSandbox() *Sandbox {
@@ -898,7 +980,7 @@ type StartSandboxRequest struct {
 
 func (x *StartSandboxRequest) Reset() {
 	*x = StartSandboxRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[11]
+	mi := &file_api_v1_sandbox_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -910,7 +992,7 @@ func (x *StartSandboxRequest) String() string {
 func (*StartSandboxRequest) ProtoMessage() {}
 
 func (x *StartSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[11]
+	mi := &file_api_v1_sandbox_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -923,7 +1005,7 @@ func (x *StartSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartSandboxRequest.ProtoReflect.Descriptor instead.
 func (*StartSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{11}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *StartSandboxRequest) GetName() string {
@@ -942,7 +1024,7 @@ type StartSandboxResponse struct {
 
 func (x *StartSandboxResponse) Reset() {
 	*x = StartSandboxResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[12]
+	mi := &file_api_v1_sandbox_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -954,7 +1036,7 @@ func (x *StartSandboxResponse) String() string {
 func (*StartSandboxResponse) ProtoMessage() {}
 
 func (x *StartSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[12]
+	mi := &file_api_v1_sandbox_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -967,7 +1049,7 @@ func (x *StartSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartSandboxResponse.ProtoReflect.Descriptor instead.
 func (*StartSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{12}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *StartSandboxResponse) GetSandbox() *Sandbox {
@@ -986,7 +1068,7 @@ type PauseSandboxRequest struct {
 
 func (x *PauseSandboxRequest) Reset() {
 	*x = PauseSandboxRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[13]
+	mi := &file_api_v1_sandbox_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -998,7 +1080,7 @@ func (x *PauseSandboxRequest) String() string {
 func (*PauseSandboxRequest) ProtoMessage() {}
 
 func (x *PauseSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[13]
+	mi := &file_api_v1_sandbox_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1011,7 +1093,7 @@ func (x *PauseSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSandboxRequest.ProtoReflect.Descriptor instead.
 func (*PauseSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{13}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *PauseSandboxRequest) GetName() string {
@@ -1030,7 +1112,7 @@ type PauseSandboxResponse struct {
 
 func (x *PauseSandboxResponse) Reset() {
 	*x = PauseSandboxResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[14]
+	mi := &file_api_v1_sandbox_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1042,7 +1124,7 @@ func (x *PauseSandboxResponse) String() string {
 func (*PauseSandboxResponse) ProtoMessage() {}
 
 func (x *PauseSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[14]
+	mi := &file_api_v1_sandbox_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1055,7 +1137,7 @@ func (x *PauseSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSandboxResponse.ProtoReflect.Descriptor instead.
 func (*PauseSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{14}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *PauseSandboxResponse) GetSandbox() *Sandbox {
@@ -1074,7 +1156,7 @@ type ResumeSandboxRequest struct {
 
 func (x *ResumeSandboxRequest) Reset() {
 	*x = ResumeSandboxRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[15]
+	mi := &file_api_v1_sandbox_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1086,7 +1168,7 @@ func (x *ResumeSandboxRequest) String() string {
 func (*ResumeSandboxRequest) ProtoMessage() {}
 
 func (x *ResumeSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[15]
+	mi := &file_api_v1_sandbox_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1099,7 +1181,7 @@ func (x *ResumeSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSandboxRequest.ProtoReflect.Descriptor instead.
 func (*ResumeSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{15}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ResumeSandboxRequest) GetName() string {
@@ -1118,7 +1200,7 @@ type ResumeSandboxResponse struct {
 
 func (x *ResumeSandboxResponse) Reset() {
 	*x = ResumeSandboxResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[16]
+	mi := &file_api_v1_sandbox_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1130,7 +1212,7 @@ func (x *ResumeSandboxResponse) String() string {
 func (*ResumeSandboxResponse) ProtoMessage() {}
 
 func (x *ResumeSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[16]
+	mi := &file_api_v1_sandbox_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1143,7 +1225,7 @@ func (x *ResumeSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSandboxResponse.ProtoReflect.Descriptor instead.
 func (*ResumeSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{16}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ResumeSandboxResponse) GetSandbox() *Sandbox {
@@ -1168,7 +1250,7 @@ type ForkSandboxRequest struct {
 
 func (x *ForkSandboxRequest) Reset() {
 	*x = ForkSandboxRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[17]
+	mi := &file_api_v1_sandbox_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1180,7 +1262,7 @@ func (x *ForkSandboxRequest) String() string {
 func (*ForkSandboxRequest) ProtoMessage() {}
 
 func (x *ForkSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[17]
+	mi := &file_api_v1_sandbox_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1193,7 +1275,7 @@ func (x *ForkSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkSandboxRequest.ProtoReflect.Descriptor instead.
 func (*ForkSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{17}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ForkSandboxRequest) GetSource() string {
@@ -1233,7 +1315,7 @@ type ForkSandboxResponse struct {
 
 func (x *ForkSandboxResponse) Reset() {
 	*x = ForkSandboxResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[18]
+	mi := &file_api_v1_sandbox_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1245,7 +1327,7 @@ func (x *ForkSandboxResponse) String() string {
 func (*ForkSandboxResponse) ProtoMessage() {}
 
 func (x *ForkSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[18]
+	mi := &file_api_v1_sandbox_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1258,7 +1340,7 @@ func (x *ForkSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkSandboxResponse.ProtoReflect.Descriptor instead.
 func (*ForkSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{18}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ForkSandboxResponse) GetSandboxes() []*Sandbox {
@@ -1277,7 +1359,7 @@ type RemoveSandboxRequest struct {
 
 func (x *RemoveSandboxRequest) Reset() {
 	*x = RemoveSandboxRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[19]
+	mi := &file_api_v1_sandbox_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1289,7 +1371,7 @@ func (x *RemoveSandboxRequest) String() string {
 func (*RemoveSandboxRequest) ProtoMessage() {}
 
 func (x *RemoveSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[19]
+	mi := &file_api_v1_sandbox_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1302,7 +1384,7 @@ func (x *RemoveSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveSandboxRequest.ProtoReflect.Descriptor instead.
 func (*RemoveSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{19}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *RemoveSandboxRequest) GetName() string {
@@ -1320,7 +1402,7 @@ type RemoveSandboxResponse struct {
 
 func (x *RemoveSandboxResponse) Reset() {
 	*x = RemoveSandboxResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[20]
+	mi := &file_api_v1_sandbox_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1332,7 +1414,7 @@ func (x *RemoveSandboxResponse) String() string {
 func (*RemoveSandboxResponse) ProtoMessage() {}
 
 func (x *RemoveSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[20]
+	mi := &file_api_v1_sandbox_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1345,7 +1427,7 @@ func (x *RemoveSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveSandboxResponse.ProtoReflect.Descriptor instead.
 func (*RemoveSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{20}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{21}
 }
 
 type SetSessionLimitRequest struct {
@@ -1361,7 +1443,7 @@ type SetSessionLimitRequest struct {
 
 func (x *SetSessionLimitRequest) Reset() {
 	*x = SetSessionLimitRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[21]
+	mi := &file_api_v1_sandbox_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1373,7 +1455,7 @@ func (x *SetSessionLimitRequest) String() string {
 func (*SetSessionLimitRequest) ProtoMessage() {}
 
 func (x *SetSessionLimitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[21]
+	mi := &file_api_v1_sandbox_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1386,7 +1468,7 @@ func (x *SetSessionLimitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetSessionLimitRequest.ProtoReflect.Descriptor instead.
 func (*SetSessionLimitRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{21}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *SetSessionLimitRequest) GetName() string {
@@ -1419,7 +1501,7 @@ type SetSessionLimitResponse struct {
 
 func (x *SetSessionLimitResponse) Reset() {
 	*x = SetSessionLimitResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[22]
+	mi := &file_api_v1_sandbox_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1431,7 +1513,7 @@ func (x *SetSessionLimitResponse) String() string {
 func (*SetSessionLimitResponse) ProtoMessage() {}
 
 func (x *SetSessionLimitResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[22]
+	mi := &file_api_v1_sandbox_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1444,7 +1526,7 @@ func (x *SetSessionLimitResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetSessionLimitResponse.ProtoReflect.Descriptor instead.
 func (*SetSessionLimitResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{22}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *SetSessionLimitResponse) GetSandbox() *Sandbox {
@@ -1465,7 +1547,7 @@ type CheckpointSandboxRequest struct {
 
 func (x *CheckpointSandboxRequest) Reset() {
 	*x = CheckpointSandboxRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[23]
+	mi := &file_api_v1_sandbox_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1477,7 +1559,7 @@ func (x *CheckpointSandboxRequest) String() string {
 func (*CheckpointSandboxRequest) ProtoMessage() {}
 
 func (x *CheckpointSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[23]
+	mi := &file_api_v1_sandbox_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1490,7 +1572,7 @@ func (x *CheckpointSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckpointSandboxRequest.ProtoReflect.Descriptor instead.
 func (*CheckpointSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{23}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *CheckpointSandboxRequest) GetName() string {
@@ -1516,7 +1598,7 @@ type CheckpointSandboxResponse struct {
 
 func (x *CheckpointSandboxResponse) Reset() {
 	*x = CheckpointSandboxResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[24]
+	mi := &file_api_v1_sandbox_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1528,7 +1610,7 @@ func (x *CheckpointSandboxResponse) String() string {
 func (*CheckpointSandboxResponse) ProtoMessage() {}
 
 func (x *CheckpointSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[24]
+	mi := &file_api_v1_sandbox_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1541,7 +1623,7 @@ func (x *CheckpointSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckpointSandboxResponse.ProtoReflect.Descriptor instead.
 func (*CheckpointSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{24}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *CheckpointSandboxResponse) GetCheckpoint() string {
@@ -1562,7 +1644,7 @@ type RollbackSandboxRequest struct {
 
 func (x *RollbackSandboxRequest) Reset() {
 	*x = RollbackSandboxRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[25]
+	mi := &file_api_v1_sandbox_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1574,7 +1656,7 @@ func (x *RollbackSandboxRequest) String() string {
 func (*RollbackSandboxRequest) ProtoMessage() {}
 
 func (x *RollbackSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[25]
+	mi := &file_api_v1_sandbox_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1587,7 +1669,7 @@ func (x *RollbackSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackSandboxRequest.ProtoReflect.Descriptor instead.
 func (*RollbackSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{25}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *RollbackSandboxRequest) GetName() string {
@@ -1615,7 +1697,7 @@ type RollbackSandboxResponse struct {
 
 func (x *RollbackSandboxResponse) Reset() {
 	*x = RollbackSandboxResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[26]
+	mi := &file_api_v1_sandbox_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1627,7 +1709,7 @@ func (x *RollbackSandboxResponse) String() string {
 func (*RollbackSandboxResponse) ProtoMessage() {}
 
 func (x *RollbackSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[26]
+	mi := &file_api_v1_sandbox_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1640,7 +1722,7 @@ func (x *RollbackSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackSandboxResponse.ProtoReflect.Descriptor instead.
 func (*RollbackSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{26}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *RollbackSandboxResponse) GetSandbox() *Sandbox {
@@ -1667,7 +1749,7 @@ type RemoveSandboxCheckpointRequest struct {
 
 func (x *RemoveSandboxCheckpointRequest) Reset() {
 	*x = RemoveSandboxCheckpointRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[27]
+	mi := &file_api_v1_sandbox_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1679,7 +1761,7 @@ func (x *RemoveSandboxCheckpointRequest) String() string {
 func (*RemoveSandboxCheckpointRequest) ProtoMessage() {}
 
 func (x *RemoveSandboxCheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[27]
+	mi := &file_api_v1_sandbox_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1692,7 +1774,7 @@ func (x *RemoveSandboxCheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveSandboxCheckpointRequest.ProtoReflect.Descriptor instead.
 func (*RemoveSandboxCheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{27}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *RemoveSandboxCheckpointRequest) GetName() string {
@@ -1717,7 +1799,7 @@ type RemoveSandboxCheckpointResponse struct {
 
 func (x *RemoveSandboxCheckpointResponse) Reset() {
 	*x = RemoveSandboxCheckpointResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[28]
+	mi := &file_api_v1_sandbox_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1729,7 +1811,7 @@ func (x *RemoveSandboxCheckpointResponse) String() string {
 func (*RemoveSandboxCheckpointResponse) ProtoMessage() {}
 
 func (x *RemoveSandboxCheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[28]
+	mi := &file_api_v1_sandbox_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1742,7 +1824,7 @@ func (x *RemoveSandboxCheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveSandboxCheckpointResponse.ProtoReflect.Descriptor instead.
 func (*RemoveSandboxCheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{28}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{29}
 }
 
 type ExecRequest struct {
@@ -1774,7 +1856,7 @@ type ExecRequest struct {
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[29]
+	mi := &file_api_v1_sandbox_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1786,7 +1868,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[29]
+	mi := &file_api_v1_sandbox_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1799,7 +1881,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{29}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *ExecRequest) GetName() string {
@@ -1882,7 +1964,7 @@ type TerminalSize struct {
 
 func (x *TerminalSize) Reset() {
 	*x = TerminalSize{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[30]
+	mi := &file_api_v1_sandbox_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1894,7 +1976,7 @@ func (x *TerminalSize) String() string {
 func (*TerminalSize) ProtoMessage() {}
 
 func (x *TerminalSize) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[30]
+	mi := &file_api_v1_sandbox_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1907,7 +1989,7 @@ func (x *TerminalSize) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TerminalSize.ProtoReflect.Descriptor instead.
 func (*TerminalSize) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{30}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *TerminalSize) GetRows() uint32 {
@@ -1944,7 +2026,7 @@ type Command struct {
 
 func (x *Command) Reset() {
 	*x = Command{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[31]
+	mi := &file_api_v1_sandbox_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1956,7 +2038,7 @@ func (x *Command) String() string {
 func (*Command) ProtoMessage() {}
 
 func (x *Command) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[31]
+	mi := &file_api_v1_sandbox_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1969,7 +2051,7 @@ func (x *Command) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command.ProtoReflect.Descriptor instead.
 func (*Command) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{31}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *Command) GetId() string {
@@ -2053,7 +2135,7 @@ type ExecResponse struct {
 
 func (x *ExecResponse) Reset() {
 	*x = ExecResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[32]
+	mi := &file_api_v1_sandbox_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2065,7 +2147,7 @@ func (x *ExecResponse) String() string {
 func (*ExecResponse) ProtoMessage() {}
 
 func (x *ExecResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[32]
+	mi := &file_api_v1_sandbox_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2078,7 +2160,7 @@ func (x *ExecResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecResponse.ProtoReflect.Descriptor instead.
 func (*ExecResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{32}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ExecResponse) GetStep() isExecResponse_Step {
@@ -2157,7 +2239,7 @@ type ExecResponse_Stderr struct {
 }
 
 type ExecResponse_Exit struct {
-	// Sent once what the command wrote to the root disk is durable.
+	// Sent once what the command wrote to the root disk and to workspaces is durable.
 	Exit *Exit `protobuf:"bytes,4,opt,name=exit,proto3,oneof"`
 }
 
@@ -2191,7 +2273,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[33]
+	mi := &file_api_v1_sandbox_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2203,7 +2285,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[33]
+	mi := &file_api_v1_sandbox_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2216,7 +2298,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{33}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *Exit) GetStatus() int32 {
@@ -2259,7 +2341,7 @@ type JoinCommandRequest struct {
 
 func (x *JoinCommandRequest) Reset() {
 	*x = JoinCommandRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[34]
+	mi := &file_api_v1_sandbox_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2271,7 +2353,7 @@ func (x *JoinCommandRequest) String() string {
 func (*JoinCommandRequest) ProtoMessage() {}
 
 func (x *JoinCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[34]
+	mi := &file_api_v1_sandbox_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2284,7 +2366,7 @@ func (x *JoinCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinCommandRequest.ProtoReflect.Descriptor instead.
 func (*JoinCommandRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{34}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *JoinCommandRequest) GetName() string {
@@ -2320,7 +2402,7 @@ type ListCommandsRequest struct {
 
 func (x *ListCommandsRequest) Reset() {
 	*x = ListCommandsRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[35]
+	mi := &file_api_v1_sandbox_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2332,7 +2414,7 @@ func (x *ListCommandsRequest) String() string {
 func (*ListCommandsRequest) ProtoMessage() {}
 
 func (x *ListCommandsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[35]
+	mi := &file_api_v1_sandbox_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2345,7 +2427,7 @@ func (x *ListCommandsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCommandsRequest.ProtoReflect.Descriptor instead.
 func (*ListCommandsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{35}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *ListCommandsRequest) GetName() string {
@@ -2381,7 +2463,7 @@ type ListCommandsResponse struct {
 
 func (x *ListCommandsResponse) Reset() {
 	*x = ListCommandsResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[36]
+	mi := &file_api_v1_sandbox_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2393,7 +2475,7 @@ func (x *ListCommandsResponse) String() string {
 func (*ListCommandsResponse) ProtoMessage() {}
 
 func (x *ListCommandsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[36]
+	mi := &file_api_v1_sandbox_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2406,7 +2488,7 @@ func (x *ListCommandsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCommandsResponse.ProtoReflect.Descriptor instead.
 func (*ListCommandsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{36}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *ListCommandsResponse) GetCommands() []*Command {
@@ -2435,7 +2517,7 @@ type SignalCommandRequest struct {
 
 func (x *SignalCommandRequest) Reset() {
 	*x = SignalCommandRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[37]
+	mi := &file_api_v1_sandbox_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2447,7 +2529,7 @@ func (x *SignalCommandRequest) String() string {
 func (*SignalCommandRequest) ProtoMessage() {}
 
 func (x *SignalCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[37]
+	mi := &file_api_v1_sandbox_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2460,7 +2542,7 @@ func (x *SignalCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalCommandRequest.ProtoReflect.Descriptor instead.
 func (*SignalCommandRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{37}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *SignalCommandRequest) GetName() string {
@@ -2492,7 +2574,7 @@ type SignalCommandResponse struct {
 
 func (x *SignalCommandResponse) Reset() {
 	*x = SignalCommandResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[38]
+	mi := &file_api_v1_sandbox_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2504,7 +2586,7 @@ func (x *SignalCommandResponse) String() string {
 func (*SignalCommandResponse) ProtoMessage() {}
 
 func (x *SignalCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[38]
+	mi := &file_api_v1_sandbox_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2517,7 +2599,7 @@ func (x *SignalCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalCommandResponse.ProtoReflect.Descriptor instead.
 func (*SignalCommandResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{38}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{39}
 }
 
 type ResizeTerminalRequest struct {
@@ -2531,7 +2613,7 @@ type ResizeTerminalRequest struct {
 
 func (x *ResizeTerminalRequest) Reset() {
 	*x = ResizeTerminalRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[39]
+	mi := &file_api_v1_sandbox_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2543,7 +2625,7 @@ func (x *ResizeTerminalRequest) String() string {
 func (*ResizeTerminalRequest) ProtoMessage() {}
 
 func (x *ResizeTerminalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[39]
+	mi := &file_api_v1_sandbox_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2556,7 +2638,7 @@ func (x *ResizeTerminalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeTerminalRequest.ProtoReflect.Descriptor instead.
 func (*ResizeTerminalRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{39}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *ResizeTerminalRequest) GetName() string {
@@ -2588,7 +2670,7 @@ type ResizeTerminalResponse struct {
 
 func (x *ResizeTerminalResponse) Reset() {
 	*x = ResizeTerminalResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[40]
+	mi := &file_api_v1_sandbox_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2600,7 +2682,7 @@ func (x *ResizeTerminalResponse) String() string {
 func (*ResizeTerminalResponse) ProtoMessage() {}
 
 func (x *ResizeTerminalResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[40]
+	mi := &file_api_v1_sandbox_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2613,7 +2695,7 @@ func (x *ResizeTerminalResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeTerminalResponse.ProtoReflect.Descriptor instead.
 func (*ResizeTerminalResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{40}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{41}
 }
 
 // The first message of the stream names the command, any message may have data, and the last sets end.
@@ -2631,7 +2713,7 @@ type SendInputRequest struct {
 
 func (x *SendInputRequest) Reset() {
 	*x = SendInputRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[41]
+	mi := &file_api_v1_sandbox_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2643,7 +2725,7 @@ func (x *SendInputRequest) String() string {
 func (*SendInputRequest) ProtoMessage() {}
 
 func (x *SendInputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[41]
+	mi := &file_api_v1_sandbox_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2656,7 +2738,7 @@ func (x *SendInputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SendInputRequest.ProtoReflect.Descriptor instead.
 func (*SendInputRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{41}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *SendInputRequest) GetName() string {
@@ -2702,7 +2784,7 @@ type SendInputResponse struct {
 
 func (x *SendInputResponse) Reset() {
 	*x = SendInputResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[42]
+	mi := &file_api_v1_sandbox_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2714,7 +2796,7 @@ func (x *SendInputResponse) String() string {
 func (*SendInputResponse) ProtoMessage() {}
 
 func (x *SendInputResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[42]
+	mi := &file_api_v1_sandbox_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2727,7 +2809,7 @@ func (x *SendInputResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SendInputResponse.ProtoReflect.Descriptor instead.
 func (*SendInputResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{42}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{43}
 }
 
 // Template is a sandbox that has booted, from which others are forked. A token may do to it what it may do to its disk.
@@ -2740,14 +2822,15 @@ type Template struct {
 	Allow    []string               `protobuf:"bytes,4,rep,name=allow,proto3" json:"allow,omitempty"`
 	Created  *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=created,proto3" json:"created,omitempty"`
 	// The sandbox that it was saved from.
-	Source        string `protobuf:"bytes,6,opt,name=source,proto3" json:"source,omitempty"`
+	Source        string       `protobuf:"bytes,6,opt,name=source,proto3" json:"source,omitempty"`
+	Workspaces    []*Workspace `protobuf:"bytes,7,rep,name=workspaces,proto3" json:"workspaces,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Template) Reset() {
 	*x = Template{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[43]
+	mi := &file_api_v1_sandbox_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2759,7 +2842,7 @@ func (x *Template) String() string {
 func (*Template) ProtoMessage() {}
 
 func (x *Template) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[43]
+	mi := &file_api_v1_sandbox_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2772,7 +2855,7 @@ func (x *Template) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Template.ProtoReflect.Descriptor instead.
 func (*Template) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{43}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *Template) GetName() string {
@@ -2817,6 +2900,13 @@ func (x *Template) GetSource() string {
 	return ""
 }
 
+func (x *Template) GetWorkspaces() []*Workspace {
+	if x != nil {
+		return x.Workspaces
+	}
+	return nil
+}
+
 type CreateTemplateRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Up to 128 letters, digits and characters of "._:-". The default is a random name.
@@ -2828,7 +2918,7 @@ type CreateTemplateRequest struct {
 
 func (x *CreateTemplateRequest) Reset() {
 	*x = CreateTemplateRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[44]
+	mi := &file_api_v1_sandbox_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2840,7 +2930,7 @@ func (x *CreateTemplateRequest) String() string {
 func (*CreateTemplateRequest) ProtoMessage() {}
 
 func (x *CreateTemplateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[44]
+	mi := &file_api_v1_sandbox_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2853,7 +2943,7 @@ func (x *CreateTemplateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTemplateRequest.ProtoReflect.Descriptor instead.
 func (*CreateTemplateRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{44}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *CreateTemplateRequest) GetName() string {
@@ -2879,7 +2969,7 @@ type CreateTemplateResponse struct {
 
 func (x *CreateTemplateResponse) Reset() {
 	*x = CreateTemplateResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[45]
+	mi := &file_api_v1_sandbox_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2891,7 +2981,7 @@ func (x *CreateTemplateResponse) String() string {
 func (*CreateTemplateResponse) ProtoMessage() {}
 
 func (x *CreateTemplateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[45]
+	mi := &file_api_v1_sandbox_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2904,7 +2994,7 @@ func (x *CreateTemplateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTemplateResponse.ProtoReflect.Descriptor instead.
 func (*CreateTemplateResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{45}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *CreateTemplateResponse) GetTemplate() *Template {
@@ -2923,7 +3013,7 @@ type GetTemplateRequest struct {
 
 func (x *GetTemplateRequest) Reset() {
 	*x = GetTemplateRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[46]
+	mi := &file_api_v1_sandbox_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2935,7 +3025,7 @@ func (x *GetTemplateRequest) String() string {
 func (*GetTemplateRequest) ProtoMessage() {}
 
 func (x *GetTemplateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[46]
+	mi := &file_api_v1_sandbox_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2948,7 +3038,7 @@ func (x *GetTemplateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTemplateRequest.ProtoReflect.Descriptor instead.
 func (*GetTemplateRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{46}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *GetTemplateRequest) GetName() string {
@@ -2967,7 +3057,7 @@ type GetTemplateResponse struct {
 
 func (x *GetTemplateResponse) Reset() {
 	*x = GetTemplateResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[47]
+	mi := &file_api_v1_sandbox_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2979,7 +3069,7 @@ func (x *GetTemplateResponse) String() string {
 func (*GetTemplateResponse) ProtoMessage() {}
 
 func (x *GetTemplateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[47]
+	mi := &file_api_v1_sandbox_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2992,7 +3082,7 @@ func (x *GetTemplateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTemplateResponse.ProtoReflect.Descriptor instead.
 func (*GetTemplateResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{47}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *GetTemplateResponse) GetTemplate() *Template {
@@ -3013,7 +3103,7 @@ type ListTemplatesRequest struct {
 
 func (x *ListTemplatesRequest) Reset() {
 	*x = ListTemplatesRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[48]
+	mi := &file_api_v1_sandbox_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3025,7 +3115,7 @@ func (x *ListTemplatesRequest) String() string {
 func (*ListTemplatesRequest) ProtoMessage() {}
 
 func (x *ListTemplatesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[48]
+	mi := &file_api_v1_sandbox_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3038,7 +3128,7 @@ func (x *ListTemplatesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTemplatesRequest.ProtoReflect.Descriptor instead.
 func (*ListTemplatesRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{48}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *ListTemplatesRequest) GetLimit() int32 {
@@ -3066,7 +3156,7 @@ type ListTemplatesResponse struct {
 
 func (x *ListTemplatesResponse) Reset() {
 	*x = ListTemplatesResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[49]
+	mi := &file_api_v1_sandbox_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3078,7 +3168,7 @@ func (x *ListTemplatesResponse) String() string {
 func (*ListTemplatesResponse) ProtoMessage() {}
 
 func (x *ListTemplatesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[49]
+	mi := &file_api_v1_sandbox_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3091,7 +3181,7 @@ func (x *ListTemplatesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTemplatesResponse.ProtoReflect.Descriptor instead.
 func (*ListTemplatesResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{49}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *ListTemplatesResponse) GetTemplates() []*Template {
@@ -3117,7 +3207,7 @@ type RemoveTemplateRequest struct {
 
 func (x *RemoveTemplateRequest) Reset() {
 	*x = RemoveTemplateRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[50]
+	mi := &file_api_v1_sandbox_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3129,7 +3219,7 @@ func (x *RemoveTemplateRequest) String() string {
 func (*RemoveTemplateRequest) ProtoMessage() {}
 
 func (x *RemoveTemplateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[50]
+	mi := &file_api_v1_sandbox_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3142,7 +3232,7 @@ func (x *RemoveTemplateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTemplateRequest.ProtoReflect.Descriptor instead.
 func (*RemoveTemplateRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{50}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *RemoveTemplateRequest) GetName() string {
@@ -3160,7 +3250,7 @@ type RemoveTemplateResponse struct {
 
 func (x *RemoveTemplateResponse) Reset() {
 	*x = RemoveTemplateResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[51]
+	mi := &file_api_v1_sandbox_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3172,7 +3262,7 @@ func (x *RemoveTemplateResponse) String() string {
 func (*RemoveTemplateResponse) ProtoMessage() {}
 
 func (x *RemoveTemplateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[51]
+	mi := &file_api_v1_sandbox_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3185,7 +3275,7 @@ func (x *RemoveTemplateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTemplateResponse.ProtoReflect.Descriptor instead.
 func (*RemoveTemplateResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{51}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{52}
 }
 
 // SandboxResources are totals over a tenant's running sandboxes. In a limit, zero means none.
@@ -3200,7 +3290,7 @@ type SandboxResources struct {
 
 func (x *SandboxResources) Reset() {
 	*x = SandboxResources{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[52]
+	mi := &file_api_v1_sandbox_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3212,7 +3302,7 @@ func (x *SandboxResources) String() string {
 func (*SandboxResources) ProtoMessage() {}
 
 func (x *SandboxResources) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[52]
+	mi := &file_api_v1_sandbox_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3225,7 +3315,7 @@ func (x *SandboxResources) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SandboxResources.ProtoReflect.Descriptor instead.
 func (*SandboxResources) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{52}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{53}
 }
 
 func (x *SandboxResources) GetSandboxes() int64 {
@@ -3257,7 +3347,7 @@ type GetSandboxLimitsRequest struct {
 
 func (x *GetSandboxLimitsRequest) Reset() {
 	*x = GetSandboxLimitsRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[53]
+	mi := &file_api_v1_sandbox_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3269,7 +3359,7 @@ func (x *GetSandboxLimitsRequest) String() string {
 func (*GetSandboxLimitsRequest) ProtoMessage() {}
 
 func (x *GetSandboxLimitsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[53]
+	mi := &file_api_v1_sandbox_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3282,7 +3372,7 @@ func (x *GetSandboxLimitsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSandboxLimitsRequest.ProtoReflect.Descriptor instead.
 func (*GetSandboxLimitsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{53}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{54}
 }
 
 type GetSandboxLimitsResponse struct {
@@ -3295,7 +3385,7 @@ type GetSandboxLimitsResponse struct {
 
 func (x *GetSandboxLimitsResponse) Reset() {
 	*x = GetSandboxLimitsResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[54]
+	mi := &file_api_v1_sandbox_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3307,7 +3397,7 @@ func (x *GetSandboxLimitsResponse) String() string {
 func (*GetSandboxLimitsResponse) ProtoMessage() {}
 
 func (x *GetSandboxLimitsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[54]
+	mi := &file_api_v1_sandbox_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3320,7 +3410,7 @@ func (x *GetSandboxLimitsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSandboxLimitsResponse.ProtoReflect.Descriptor instead.
 func (*GetSandboxLimitsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{54}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *GetSandboxLimitsResponse) GetLimits() *SandboxResources {
@@ -3349,7 +3439,7 @@ type SetSandboxLimitsRequest struct {
 
 func (x *SetSandboxLimitsRequest) Reset() {
 	*x = SetSandboxLimitsRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[55]
+	mi := &file_api_v1_sandbox_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3361,7 +3451,7 @@ func (x *SetSandboxLimitsRequest) String() string {
 func (*SetSandboxLimitsRequest) ProtoMessage() {}
 
 func (x *SetSandboxLimitsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[55]
+	mi := &file_api_v1_sandbox_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3374,7 +3464,7 @@ func (x *SetSandboxLimitsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetSandboxLimitsRequest.ProtoReflect.Descriptor instead.
 func (*SetSandboxLimitsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{55}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{56}
 }
 
 func (x *SetSandboxLimitsRequest) GetSandboxes() int64 {
@@ -3406,7 +3496,7 @@ type SetSandboxLimitsResponse struct {
 
 func (x *SetSandboxLimitsResponse) Reset() {
 	*x = SetSandboxLimitsResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[56]
+	mi := &file_api_v1_sandbox_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3418,7 +3508,7 @@ func (x *SetSandboxLimitsResponse) String() string {
 func (*SetSandboxLimitsResponse) ProtoMessage() {}
 
 func (x *SetSandboxLimitsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[56]
+	mi := &file_api_v1_sandbox_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3431,7 +3521,7 @@ func (x *SetSandboxLimitsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetSandboxLimitsResponse.ProtoReflect.Descriptor instead.
 func (*SetSandboxLimitsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{56}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{57}
 }
 
 type Egress struct {
@@ -3446,7 +3536,7 @@ type Egress struct {
 
 func (x *Egress) Reset() {
 	*x = Egress{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[57]
+	mi := &file_api_v1_sandbox_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3458,7 +3548,7 @@ func (x *Egress) String() string {
 func (*Egress) ProtoMessage() {}
 
 func (x *Egress) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[57]
+	mi := &file_api_v1_sandbox_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3471,7 +3561,7 @@ func (x *Egress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Egress.ProtoReflect.Descriptor instead.
 func (*Egress) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{57}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{58}
 }
 
 func (x *Egress) GetAllow() []string {
@@ -3511,7 +3601,7 @@ type Secret struct {
 
 func (x *Secret) Reset() {
 	*x = Secret{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[58]
+	mi := &file_api_v1_sandbox_proto_msgTypes[59]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3523,7 +3613,7 @@ func (x *Secret) String() string {
 func (*Secret) ProtoMessage() {}
 
 func (x *Secret) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[58]
+	mi := &file_api_v1_sandbox_proto_msgTypes[59]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3536,7 +3626,7 @@ func (x *Secret) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Secret.ProtoReflect.Descriptor instead.
 func (*Secret) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{58}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{59}
 }
 
 func (x *Secret) GetHost() string {
@@ -3582,7 +3672,7 @@ type EgressDecision struct {
 
 func (x *EgressDecision) Reset() {
 	*x = EgressDecision{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[59]
+	mi := &file_api_v1_sandbox_proto_msgTypes[60]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3594,7 +3684,7 @@ func (x *EgressDecision) String() string {
 func (*EgressDecision) ProtoMessage() {}
 
 func (x *EgressDecision) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[59]
+	mi := &file_api_v1_sandbox_proto_msgTypes[60]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3607,7 +3697,7 @@ func (x *EgressDecision) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EgressDecision.ProtoReflect.Descriptor instead.
 func (*EgressDecision) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{59}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{60}
 }
 
 func (x *EgressDecision) GetTime() *timestamppb.Timestamp {
@@ -3654,7 +3744,7 @@ type GetEgressRequest struct {
 
 func (x *GetEgressRequest) Reset() {
 	*x = GetEgressRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[60]
+	mi := &file_api_v1_sandbox_proto_msgTypes[61]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3666,7 +3756,7 @@ func (x *GetEgressRequest) String() string {
 func (*GetEgressRequest) ProtoMessage() {}
 
 func (x *GetEgressRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[60]
+	mi := &file_api_v1_sandbox_proto_msgTypes[61]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3679,7 +3769,7 @@ func (x *GetEgressRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetEgressRequest.ProtoReflect.Descriptor instead.
 func (*GetEgressRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{60}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{61}
 }
 
 func (x *GetEgressRequest) GetName() string {
@@ -3698,7 +3788,7 @@ type GetEgressResponse struct {
 
 func (x *GetEgressResponse) Reset() {
 	*x = GetEgressResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[61]
+	mi := &file_api_v1_sandbox_proto_msgTypes[62]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3710,7 +3800,7 @@ func (x *GetEgressResponse) String() string {
 func (*GetEgressResponse) ProtoMessage() {}
 
 func (x *GetEgressResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[61]
+	mi := &file_api_v1_sandbox_proto_msgTypes[62]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3723,7 +3813,7 @@ func (x *GetEgressResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetEgressResponse.ProtoReflect.Descriptor instead.
 func (*GetEgressResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{61}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{62}
 }
 
 func (x *GetEgressResponse) GetEgress() *Egress {
@@ -3752,7 +3842,7 @@ type SetEgressRequest struct {
 
 func (x *SetEgressRequest) Reset() {
 	*x = SetEgressRequest{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[62]
+	mi := &file_api_v1_sandbox_proto_msgTypes[63]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3764,7 +3854,7 @@ func (x *SetEgressRequest) String() string {
 func (*SetEgressRequest) ProtoMessage() {}
 
 func (x *SetEgressRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[62]
+	mi := &file_api_v1_sandbox_proto_msgTypes[63]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3777,7 +3867,7 @@ func (x *SetEgressRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetEgressRequest.ProtoReflect.Descriptor instead.
 func (*SetEgressRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{62}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{63}
 }
 
 func (x *SetEgressRequest) GetName() string {
@@ -3831,7 +3921,7 @@ type SetEgressResponse struct {
 
 func (x *SetEgressResponse) Reset() {
 	*x = SetEgressResponse{}
-	mi := &file_api_v1_sandbox_proto_msgTypes[63]
+	mi := &file_api_v1_sandbox_proto_msgTypes[64]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3843,7 +3933,7 @@ func (x *SetEgressResponse) String() string {
 func (*SetEgressResponse) ProtoMessage() {}
 
 func (x *SetEgressResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_sandbox_proto_msgTypes[63]
+	mi := &file_api_v1_sandbox_proto_msgTypes[64]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3856,7 +3946,7 @@ func (x *SetEgressResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetEgressResponse.ProtoReflect.Descriptor instead.
 func (*SetEgressResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{63}
+	return file_api_v1_sandbox_proto_rawDescGZIP(), []int{64}
 }
 
 func (x *SetEgressResponse) GetEgress() *Egress {
@@ -3871,7 +3961,7 @@ var File_api_v1_sandbox_proto protoreflect.FileDescriptor
 const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
 	"\x14api/v1/sandbox.proto\x12\n" +
-	"coppice.v1\x1a\x1aapi/v1/sandbox_files.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcf\x03\n" +
+	"coppice.v1\x1a\x1aapi/v1/sandbox_files.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x86\x04\n" +
 	"\aSandbox\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x127\n" +
@@ -3888,7 +3978,14 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	" \x01(\v2\x1a.google.protobuf.TimestampR\bdeadline\x12\x1a\n" +
 	"\btemplate\x18\v \x01(\tR\btemplate\x12\x1b\n" +
 	"\tdisk_size\x18\f \x01(\x03R\bdiskSize\x12 \n" +
-	"\vcheckpoints\x18\r \x03(\tR\vcheckpoints\"\xef\x03\n" +
+	"\vcheckpoints\x18\r \x03(\tR\vcheckpoints\x125\n" +
+	"\n" +
+	"workspaces\x18\x0e \x03(\v2\x15.coppice.v1.WorkspaceR\n" +
+	"workspaces\"N\n" +
+	"\tWorkspace\x12\x10\n" +
+	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\x12\x1b\n" +
+	"\tread_only\x18\x03 \x01(\bR\breadOnly\"\xef\x03\n" +
 	"\x0fSandboxSettings\x12\x18\n" +
 	"\aruntime\x18\x01 \x01(\tR\aruntime\x12\x12\n" +
 	"\x04cpus\x18\x02 \x01(\x05R\x04cpus\x12\x16\n" +
@@ -3917,7 +4014,7 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\tprocesses\x18\x06 \x01(\tR\tprocesses\x12 \n" +
 	"\vconnections\x18\a \x01(\tR\vconnections\x126\n" +
 	"\x18later_writes_may_be_lost\x18\b \x01(\bR\x14laterWritesMayBeLost\x12\x16\n" +
-	"\x06source\x18\t \x01(\tR\x06source\"\xbb\x02\n" +
+	"\x06source\x18\t \x01(\tR\x06source\"\xf2\x02\n" +
 	"\x14CreateSandboxRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06source\x18\x02 \x01(\tR\x06source\x12\x14\n" +
@@ -3929,7 +4026,10 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\x03end\x18\b \x01(\bR\x03end\x12\x1a\n" +
 	"\btemplate\x18\t \x01(\tR\btemplate\x124\n" +
 	"\x16without_template_rules\x18\n" +
-	" \x01(\bR\x14withoutTemplateRules\"F\n" +
+	" \x01(\bR\x14withoutTemplateRules\x125\n" +
+	"\n" +
+	"workspaces\x18\v \x03(\v2\x15.coppice.v1.WorkspaceR\n" +
+	"workspaces\"F\n" +
 	"\x15CreateSandboxResponse\x12-\n" +
 	"\asandbox\x18\x01 \x01(\v2\x13.coppice.v1.SandboxR\asandbox\"D\n" +
 	"\x14ListSandboxesRequest\x12\x14\n" +
@@ -4067,14 +4167,17 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\x04data\x18\x03 \x01(\fR\x04data\x12\x10\n" +
 	"\x03end\x18\x04 \x01(\bR\x03end\x12\x1b\n" +
 	"\tkeep_open\x18\x05 \x01(\bR\bkeepOpen\"\x13\n" +
-	"\x11SendInputResponse\"\xcf\x01\n" +
+	"\x11SendInputResponse\"\x86\x02\n" +
 	"\bTemplate\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04disk\x18\x02 \x01(\tR\x04disk\x127\n" +
 	"\bsettings\x18\x03 \x01(\v2\x1b.coppice.v1.SandboxSettingsR\bsettings\x12\x14\n" +
 	"\x05allow\x18\x04 \x03(\tR\x05allow\x124\n" +
 	"\acreated\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\acreated\x12\x16\n" +
-	"\x06source\x18\x06 \x01(\tR\x06source\"E\n" +
+	"\x06source\x18\x06 \x01(\tR\x06source\x125\n" +
+	"\n" +
+	"workspaces\x18\a \x03(\v2\x15.coppice.v1.WorkspaceR\n" +
+	"workspaces\"E\n" +
 	"\x15CreateTemplateRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\asandbox\x18\x02 \x01(\tR\asandbox\"J\n" +
@@ -4190,211 +4293,215 @@ func file_api_v1_sandbox_proto_rawDescGZIP() []byte {
 	return file_api_v1_sandbox_proto_rawDescData
 }
 
-var file_api_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 65)
+var file_api_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 66)
 var file_api_v1_sandbox_proto_goTypes = []any{
 	(*Sandbox)(nil),                         // 0: coppice.v1.Sandbox
-	(*SandboxSettings)(nil),                 // 1: coppice.v1.SandboxSettings
-	(*SandboxReport)(nil),                   // 2: coppice.v1.SandboxReport
-	(*CreateSandboxRequest)(nil),            // 3: coppice.v1.CreateSandboxRequest
-	(*CreateSandboxResponse)(nil),           // 4: coppice.v1.CreateSandboxResponse
-	(*ListSandboxesRequest)(nil),            // 5: coppice.v1.ListSandboxesRequest
-	(*ListSandboxesResponse)(nil),           // 6: coppice.v1.ListSandboxesResponse
-	(*GetSandboxRequest)(nil),               // 7: coppice.v1.GetSandboxRequest
-	(*GetSandboxResponse)(nil),              // 8: coppice.v1.GetSandboxResponse
-	(*StopSandboxRequest)(nil),              // 9: coppice.v1.StopSandboxRequest
-	(*StopSandboxResponse)(nil),             // 10: coppice.v1.StopSandboxResponse
-	(*StartSandboxRequest)(nil),             // 11: coppice.v1.StartSandboxRequest
-	(*StartSandboxResponse)(nil),            // 12: coppice.v1.StartSandboxResponse
-	(*PauseSandboxRequest)(nil),             // 13: coppice.v1.PauseSandboxRequest
-	(*PauseSandboxResponse)(nil),            // 14: coppice.v1.PauseSandboxResponse
-	(*ResumeSandboxRequest)(nil),            // 15: coppice.v1.ResumeSandboxRequest
-	(*ResumeSandboxResponse)(nil),           // 16: coppice.v1.ResumeSandboxResponse
-	(*ForkSandboxRequest)(nil),              // 17: coppice.v1.ForkSandboxRequest
-	(*ForkSandboxResponse)(nil),             // 18: coppice.v1.ForkSandboxResponse
-	(*RemoveSandboxRequest)(nil),            // 19: coppice.v1.RemoveSandboxRequest
-	(*RemoveSandboxResponse)(nil),           // 20: coppice.v1.RemoveSandboxResponse
-	(*SetSessionLimitRequest)(nil),          // 21: coppice.v1.SetSessionLimitRequest
-	(*SetSessionLimitResponse)(nil),         // 22: coppice.v1.SetSessionLimitResponse
-	(*CheckpointSandboxRequest)(nil),        // 23: coppice.v1.CheckpointSandboxRequest
-	(*CheckpointSandboxResponse)(nil),       // 24: coppice.v1.CheckpointSandboxResponse
-	(*RollbackSandboxRequest)(nil),          // 25: coppice.v1.RollbackSandboxRequest
-	(*RollbackSandboxResponse)(nil),         // 26: coppice.v1.RollbackSandboxResponse
-	(*RemoveSandboxCheckpointRequest)(nil),  // 27: coppice.v1.RemoveSandboxCheckpointRequest
-	(*RemoveSandboxCheckpointResponse)(nil), // 28: coppice.v1.RemoveSandboxCheckpointResponse
-	(*ExecRequest)(nil),                     // 29: coppice.v1.ExecRequest
-	(*TerminalSize)(nil),                    // 30: coppice.v1.TerminalSize
-	(*Command)(nil),                         // 31: coppice.v1.Command
-	(*ExecResponse)(nil),                    // 32: coppice.v1.ExecResponse
-	(*Exit)(nil),                            // 33: coppice.v1.Exit
-	(*JoinCommandRequest)(nil),              // 34: coppice.v1.JoinCommandRequest
-	(*ListCommandsRequest)(nil),             // 35: coppice.v1.ListCommandsRequest
-	(*ListCommandsResponse)(nil),            // 36: coppice.v1.ListCommandsResponse
-	(*SignalCommandRequest)(nil),            // 37: coppice.v1.SignalCommandRequest
-	(*SignalCommandResponse)(nil),           // 38: coppice.v1.SignalCommandResponse
-	(*ResizeTerminalRequest)(nil),           // 39: coppice.v1.ResizeTerminalRequest
-	(*ResizeTerminalResponse)(nil),          // 40: coppice.v1.ResizeTerminalResponse
-	(*SendInputRequest)(nil),                // 41: coppice.v1.SendInputRequest
-	(*SendInputResponse)(nil),               // 42: coppice.v1.SendInputResponse
-	(*Template)(nil),                        // 43: coppice.v1.Template
-	(*CreateTemplateRequest)(nil),           // 44: coppice.v1.CreateTemplateRequest
-	(*CreateTemplateResponse)(nil),          // 45: coppice.v1.CreateTemplateResponse
-	(*GetTemplateRequest)(nil),              // 46: coppice.v1.GetTemplateRequest
-	(*GetTemplateResponse)(nil),             // 47: coppice.v1.GetTemplateResponse
-	(*ListTemplatesRequest)(nil),            // 48: coppice.v1.ListTemplatesRequest
-	(*ListTemplatesResponse)(nil),           // 49: coppice.v1.ListTemplatesResponse
-	(*RemoveTemplateRequest)(nil),           // 50: coppice.v1.RemoveTemplateRequest
-	(*RemoveTemplateResponse)(nil),          // 51: coppice.v1.RemoveTemplateResponse
-	(*SandboxResources)(nil),                // 52: coppice.v1.SandboxResources
-	(*GetSandboxLimitsRequest)(nil),         // 53: coppice.v1.GetSandboxLimitsRequest
-	(*GetSandboxLimitsResponse)(nil),        // 54: coppice.v1.GetSandboxLimitsResponse
-	(*SetSandboxLimitsRequest)(nil),         // 55: coppice.v1.SetSandboxLimitsRequest
-	(*SetSandboxLimitsResponse)(nil),        // 56: coppice.v1.SetSandboxLimitsResponse
-	(*Egress)(nil),                          // 57: coppice.v1.Egress
-	(*Secret)(nil),                          // 58: coppice.v1.Secret
-	(*EgressDecision)(nil),                  // 59: coppice.v1.EgressDecision
-	(*GetEgressRequest)(nil),                // 60: coppice.v1.GetEgressRequest
-	(*GetEgressResponse)(nil),               // 61: coppice.v1.GetEgressResponse
-	(*SetEgressRequest)(nil),                // 62: coppice.v1.SetEgressRequest
-	(*SetEgressResponse)(nil),               // 63: coppice.v1.SetEgressResponse
-	nil,                                     // 64: coppice.v1.SandboxSettings.LabelsEntry
-	(*timestamppb.Timestamp)(nil),           // 65: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),             // 66: google.protobuf.Duration
-	(*StatGuestFileRequest)(nil),            // 67: coppice.v1.StatGuestFileRequest
-	(*ListGuestFilesRequest)(nil),           // 68: coppice.v1.ListGuestFilesRequest
-	(*ReadGuestFileRequest)(nil),            // 69: coppice.v1.ReadGuestFileRequest
-	(*WriteGuestFileRequest)(nil),           // 70: coppice.v1.WriteGuestFileRequest
-	(*MakeGuestDirectoryRequest)(nil),       // 71: coppice.v1.MakeGuestDirectoryRequest
-	(*MoveGuestFileRequest)(nil),            // 72: coppice.v1.MoveGuestFileRequest
-	(*RemoveGuestFileRequest)(nil),          // 73: coppice.v1.RemoveGuestFileRequest
-	(*WatchGuestFilesRequest)(nil),          // 74: coppice.v1.WatchGuestFilesRequest
-	(*StatGuestFileResponse)(nil),           // 75: coppice.v1.StatGuestFileResponse
-	(*ListGuestFilesResponse)(nil),          // 76: coppice.v1.ListGuestFilesResponse
-	(*ReadGuestFileResponse)(nil),           // 77: coppice.v1.ReadGuestFileResponse
-	(*WriteGuestFileResponse)(nil),          // 78: coppice.v1.WriteGuestFileResponse
-	(*MakeGuestDirectoryResponse)(nil),      // 79: coppice.v1.MakeGuestDirectoryResponse
-	(*MoveGuestFileResponse)(nil),           // 80: coppice.v1.MoveGuestFileResponse
-	(*RemoveGuestFileResponse)(nil),         // 81: coppice.v1.RemoveGuestFileResponse
-	(*WatchGuestFilesResponse)(nil),         // 82: coppice.v1.WatchGuestFilesResponse
+	(*Workspace)(nil),                       // 1: coppice.v1.Workspace
+	(*SandboxSettings)(nil),                 // 2: coppice.v1.SandboxSettings
+	(*SandboxReport)(nil),                   // 3: coppice.v1.SandboxReport
+	(*CreateSandboxRequest)(nil),            // 4: coppice.v1.CreateSandboxRequest
+	(*CreateSandboxResponse)(nil),           // 5: coppice.v1.CreateSandboxResponse
+	(*ListSandboxesRequest)(nil),            // 6: coppice.v1.ListSandboxesRequest
+	(*ListSandboxesResponse)(nil),           // 7: coppice.v1.ListSandboxesResponse
+	(*GetSandboxRequest)(nil),               // 8: coppice.v1.GetSandboxRequest
+	(*GetSandboxResponse)(nil),              // 9: coppice.v1.GetSandboxResponse
+	(*StopSandboxRequest)(nil),              // 10: coppice.v1.StopSandboxRequest
+	(*StopSandboxResponse)(nil),             // 11: coppice.v1.StopSandboxResponse
+	(*StartSandboxRequest)(nil),             // 12: coppice.v1.StartSandboxRequest
+	(*StartSandboxResponse)(nil),            // 13: coppice.v1.StartSandboxResponse
+	(*PauseSandboxRequest)(nil),             // 14: coppice.v1.PauseSandboxRequest
+	(*PauseSandboxResponse)(nil),            // 15: coppice.v1.PauseSandboxResponse
+	(*ResumeSandboxRequest)(nil),            // 16: coppice.v1.ResumeSandboxRequest
+	(*ResumeSandboxResponse)(nil),           // 17: coppice.v1.ResumeSandboxResponse
+	(*ForkSandboxRequest)(nil),              // 18: coppice.v1.ForkSandboxRequest
+	(*ForkSandboxResponse)(nil),             // 19: coppice.v1.ForkSandboxResponse
+	(*RemoveSandboxRequest)(nil),            // 20: coppice.v1.RemoveSandboxRequest
+	(*RemoveSandboxResponse)(nil),           // 21: coppice.v1.RemoveSandboxResponse
+	(*SetSessionLimitRequest)(nil),          // 22: coppice.v1.SetSessionLimitRequest
+	(*SetSessionLimitResponse)(nil),         // 23: coppice.v1.SetSessionLimitResponse
+	(*CheckpointSandboxRequest)(nil),        // 24: coppice.v1.CheckpointSandboxRequest
+	(*CheckpointSandboxResponse)(nil),       // 25: coppice.v1.CheckpointSandboxResponse
+	(*RollbackSandboxRequest)(nil),          // 26: coppice.v1.RollbackSandboxRequest
+	(*RollbackSandboxResponse)(nil),         // 27: coppice.v1.RollbackSandboxResponse
+	(*RemoveSandboxCheckpointRequest)(nil),  // 28: coppice.v1.RemoveSandboxCheckpointRequest
+	(*RemoveSandboxCheckpointResponse)(nil), // 29: coppice.v1.RemoveSandboxCheckpointResponse
+	(*ExecRequest)(nil),                     // 30: coppice.v1.ExecRequest
+	(*TerminalSize)(nil),                    // 31: coppice.v1.TerminalSize
+	(*Command)(nil),                         // 32: coppice.v1.Command
+	(*ExecResponse)(nil),                    // 33: coppice.v1.ExecResponse
+	(*Exit)(nil),                            // 34: coppice.v1.Exit
+	(*JoinCommandRequest)(nil),              // 35: coppice.v1.JoinCommandRequest
+	(*ListCommandsRequest)(nil),             // 36: coppice.v1.ListCommandsRequest
+	(*ListCommandsResponse)(nil),            // 37: coppice.v1.ListCommandsResponse
+	(*SignalCommandRequest)(nil),            // 38: coppice.v1.SignalCommandRequest
+	(*SignalCommandResponse)(nil),           // 39: coppice.v1.SignalCommandResponse
+	(*ResizeTerminalRequest)(nil),           // 40: coppice.v1.ResizeTerminalRequest
+	(*ResizeTerminalResponse)(nil),          // 41: coppice.v1.ResizeTerminalResponse
+	(*SendInputRequest)(nil),                // 42: coppice.v1.SendInputRequest
+	(*SendInputResponse)(nil),               // 43: coppice.v1.SendInputResponse
+	(*Template)(nil),                        // 44: coppice.v1.Template
+	(*CreateTemplateRequest)(nil),           // 45: coppice.v1.CreateTemplateRequest
+	(*CreateTemplateResponse)(nil),          // 46: coppice.v1.CreateTemplateResponse
+	(*GetTemplateRequest)(nil),              // 47: coppice.v1.GetTemplateRequest
+	(*GetTemplateResponse)(nil),             // 48: coppice.v1.GetTemplateResponse
+	(*ListTemplatesRequest)(nil),            // 49: coppice.v1.ListTemplatesRequest
+	(*ListTemplatesResponse)(nil),           // 50: coppice.v1.ListTemplatesResponse
+	(*RemoveTemplateRequest)(nil),           // 51: coppice.v1.RemoveTemplateRequest
+	(*RemoveTemplateResponse)(nil),          // 52: coppice.v1.RemoveTemplateResponse
+	(*SandboxResources)(nil),                // 53: coppice.v1.SandboxResources
+	(*GetSandboxLimitsRequest)(nil),         // 54: coppice.v1.GetSandboxLimitsRequest
+	(*GetSandboxLimitsResponse)(nil),        // 55: coppice.v1.GetSandboxLimitsResponse
+	(*SetSandboxLimitsRequest)(nil),         // 56: coppice.v1.SetSandboxLimitsRequest
+	(*SetSandboxLimitsResponse)(nil),        // 57: coppice.v1.SetSandboxLimitsResponse
+	(*Egress)(nil),                          // 58: coppice.v1.Egress
+	(*Secret)(nil),                          // 59: coppice.v1.Secret
+	(*EgressDecision)(nil),                  // 60: coppice.v1.EgressDecision
+	(*GetEgressRequest)(nil),                // 61: coppice.v1.GetEgressRequest
+	(*GetEgressResponse)(nil),               // 62: coppice.v1.GetEgressResponse
+	(*SetEgressRequest)(nil),                // 63: coppice.v1.SetEgressRequest
+	(*SetEgressResponse)(nil),               // 64: coppice.v1.SetEgressResponse
+	nil,                                     // 65: coppice.v1.SandboxSettings.LabelsEntry
+	(*timestamppb.Timestamp)(nil),           // 66: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),             // 67: google.protobuf.Duration
+	(*StatGuestFileRequest)(nil),            // 68: coppice.v1.StatGuestFileRequest
+	(*ListGuestFilesRequest)(nil),           // 69: coppice.v1.ListGuestFilesRequest
+	(*ReadGuestFileRequest)(nil),            // 70: coppice.v1.ReadGuestFileRequest
+	(*WriteGuestFileRequest)(nil),           // 71: coppice.v1.WriteGuestFileRequest
+	(*MakeGuestDirectoryRequest)(nil),       // 72: coppice.v1.MakeGuestDirectoryRequest
+	(*MoveGuestFileRequest)(nil),            // 73: coppice.v1.MoveGuestFileRequest
+	(*RemoveGuestFileRequest)(nil),          // 74: coppice.v1.RemoveGuestFileRequest
+	(*WatchGuestFilesRequest)(nil),          // 75: coppice.v1.WatchGuestFilesRequest
+	(*StatGuestFileResponse)(nil),           // 76: coppice.v1.StatGuestFileResponse
+	(*ListGuestFilesResponse)(nil),          // 77: coppice.v1.ListGuestFilesResponse
+	(*ReadGuestFileResponse)(nil),           // 78: coppice.v1.ReadGuestFileResponse
+	(*WriteGuestFileResponse)(nil),          // 79: coppice.v1.WriteGuestFileResponse
+	(*MakeGuestDirectoryResponse)(nil),      // 80: coppice.v1.MakeGuestDirectoryResponse
+	(*MoveGuestFileResponse)(nil),           // 81: coppice.v1.MoveGuestFileResponse
+	(*RemoveGuestFileResponse)(nil),         // 82: coppice.v1.RemoveGuestFileResponse
+	(*WatchGuestFilesResponse)(nil),         // 83: coppice.v1.WatchGuestFilesResponse
 }
 var file_api_v1_sandbox_proto_depIdxs = []int32{
-	1,  // 0: coppice.v1.Sandbox.settings:type_name -> coppice.v1.SandboxSettings
-	65, // 1: coppice.v1.Sandbox.created:type_name -> google.protobuf.Timestamp
-	2,  // 2: coppice.v1.Sandbox.report:type_name -> coppice.v1.SandboxReport
-	65, // 3: coppice.v1.Sandbox.deadline:type_name -> google.protobuf.Timestamp
-	66, // 4: coppice.v1.SandboxSettings.idle:type_name -> google.protobuf.Duration
-	66, // 5: coppice.v1.SandboxSettings.session_limit:type_name -> google.protobuf.Duration
-	64, // 6: coppice.v1.SandboxSettings.labels:type_name -> coppice.v1.SandboxSettings.LabelsEntry
-	65, // 7: coppice.v1.SandboxReport.as_of:type_name -> google.protobuf.Timestamp
-	65, // 8: coppice.v1.SandboxReport.started_at:type_name -> google.protobuf.Timestamp
-	1,  // 9: coppice.v1.CreateSandboxRequest.settings:type_name -> coppice.v1.SandboxSettings
-	0,  // 10: coppice.v1.CreateSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
-	0,  // 11: coppice.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.v1.Sandbox
-	0,  // 12: coppice.v1.GetSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
-	0,  // 13: coppice.v1.StopSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
-	0,  // 14: coppice.v1.StartSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
-	0,  // 15: coppice.v1.PauseSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
-	0,  // 16: coppice.v1.ResumeSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
-	66, // 17: coppice.v1.ForkSandboxRequest.session_limit:type_name -> google.protobuf.Duration
-	0,  // 18: coppice.v1.ForkSandboxResponse.sandboxes:type_name -> coppice.v1.Sandbox
-	66, // 19: coppice.v1.SetSessionLimitRequest.limit:type_name -> google.protobuf.Duration
-	0,  // 20: coppice.v1.SetSessionLimitResponse.sandbox:type_name -> coppice.v1.Sandbox
-	0,  // 21: coppice.v1.RollbackSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
-	66, // 22: coppice.v1.ExecRequest.timeout:type_name -> google.protobuf.Duration
-	30, // 23: coppice.v1.ExecRequest.terminal:type_name -> coppice.v1.TerminalSize
-	65, // 24: coppice.v1.Command.started:type_name -> google.protobuf.Timestamp
-	33, // 25: coppice.v1.Command.exit:type_name -> coppice.v1.Exit
-	33, // 26: coppice.v1.ExecResponse.exit:type_name -> coppice.v1.Exit
-	31, // 27: coppice.v1.ExecResponse.command:type_name -> coppice.v1.Command
-	31, // 28: coppice.v1.ListCommandsResponse.commands:type_name -> coppice.v1.Command
-	30, // 29: coppice.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
-	1,  // 30: coppice.v1.Template.settings:type_name -> coppice.v1.SandboxSettings
-	65, // 31: coppice.v1.Template.created:type_name -> google.protobuf.Timestamp
-	43, // 32: coppice.v1.CreateTemplateResponse.template:type_name -> coppice.v1.Template
-	43, // 33: coppice.v1.GetTemplateResponse.template:type_name -> coppice.v1.Template
-	43, // 34: coppice.v1.ListTemplatesResponse.templates:type_name -> coppice.v1.Template
-	52, // 35: coppice.v1.GetSandboxLimitsResponse.limits:type_name -> coppice.v1.SandboxResources
-	52, // 36: coppice.v1.GetSandboxLimitsResponse.used:type_name -> coppice.v1.SandboxResources
-	58, // 37: coppice.v1.Egress.secrets:type_name -> coppice.v1.Secret
-	59, // 38: coppice.v1.Egress.decisions:type_name -> coppice.v1.EgressDecision
-	65, // 39: coppice.v1.EgressDecision.time:type_name -> google.protobuf.Timestamp
-	57, // 40: coppice.v1.GetEgressResponse.egress:type_name -> coppice.v1.Egress
-	58, // 41: coppice.v1.SetEgressRequest.secrets:type_name -> coppice.v1.Secret
-	57, // 42: coppice.v1.SetEgressResponse.egress:type_name -> coppice.v1.Egress
-	3,  // 43: coppice.v1.SandboxService.CreateSandbox:input_type -> coppice.v1.CreateSandboxRequest
-	5,  // 44: coppice.v1.SandboxService.ListSandboxes:input_type -> coppice.v1.ListSandboxesRequest
-	7,  // 45: coppice.v1.SandboxService.GetSandbox:input_type -> coppice.v1.GetSandboxRequest
-	9,  // 46: coppice.v1.SandboxService.StopSandbox:input_type -> coppice.v1.StopSandboxRequest
-	11, // 47: coppice.v1.SandboxService.StartSandbox:input_type -> coppice.v1.StartSandboxRequest
-	13, // 48: coppice.v1.SandboxService.PauseSandbox:input_type -> coppice.v1.PauseSandboxRequest
-	15, // 49: coppice.v1.SandboxService.ResumeSandbox:input_type -> coppice.v1.ResumeSandboxRequest
-	17, // 50: coppice.v1.SandboxService.ForkSandbox:input_type -> coppice.v1.ForkSandboxRequest
-	19, // 51: coppice.v1.SandboxService.RemoveSandbox:input_type -> coppice.v1.RemoveSandboxRequest
-	21, // 52: coppice.v1.SandboxService.SetSessionLimit:input_type -> coppice.v1.SetSessionLimitRequest
-	23, // 53: coppice.v1.SandboxService.CheckpointSandbox:input_type -> coppice.v1.CheckpointSandboxRequest
-	25, // 54: coppice.v1.SandboxService.RollbackSandbox:input_type -> coppice.v1.RollbackSandboxRequest
-	27, // 55: coppice.v1.SandboxService.RemoveSandboxCheckpoint:input_type -> coppice.v1.RemoveSandboxCheckpointRequest
-	29, // 56: coppice.v1.SandboxService.Exec:input_type -> coppice.v1.ExecRequest
-	34, // 57: coppice.v1.SandboxService.JoinCommand:input_type -> coppice.v1.JoinCommandRequest
-	35, // 58: coppice.v1.SandboxService.ListCommands:input_type -> coppice.v1.ListCommandsRequest
-	41, // 59: coppice.v1.SandboxService.SendInput:input_type -> coppice.v1.SendInputRequest
-	37, // 60: coppice.v1.SandboxService.SignalCommand:input_type -> coppice.v1.SignalCommandRequest
-	39, // 61: coppice.v1.SandboxService.ResizeTerminal:input_type -> coppice.v1.ResizeTerminalRequest
-	67, // 62: coppice.v1.SandboxService.StatGuestFile:input_type -> coppice.v1.StatGuestFileRequest
-	68, // 63: coppice.v1.SandboxService.ListGuestFiles:input_type -> coppice.v1.ListGuestFilesRequest
-	69, // 64: coppice.v1.SandboxService.ReadGuestFile:input_type -> coppice.v1.ReadGuestFileRequest
-	70, // 65: coppice.v1.SandboxService.WriteGuestFile:input_type -> coppice.v1.WriteGuestFileRequest
-	71, // 66: coppice.v1.SandboxService.MakeGuestDirectory:input_type -> coppice.v1.MakeGuestDirectoryRequest
-	72, // 67: coppice.v1.SandboxService.MoveGuestFile:input_type -> coppice.v1.MoveGuestFileRequest
-	73, // 68: coppice.v1.SandboxService.RemoveGuestFile:input_type -> coppice.v1.RemoveGuestFileRequest
-	74, // 69: coppice.v1.SandboxService.WatchGuestFiles:input_type -> coppice.v1.WatchGuestFilesRequest
-	44, // 70: coppice.v1.SandboxService.CreateTemplate:input_type -> coppice.v1.CreateTemplateRequest
-	46, // 71: coppice.v1.SandboxService.GetTemplate:input_type -> coppice.v1.GetTemplateRequest
-	48, // 72: coppice.v1.SandboxService.ListTemplates:input_type -> coppice.v1.ListTemplatesRequest
-	50, // 73: coppice.v1.SandboxService.RemoveTemplate:input_type -> coppice.v1.RemoveTemplateRequest
-	53, // 74: coppice.v1.SandboxService.GetSandboxLimits:input_type -> coppice.v1.GetSandboxLimitsRequest
-	55, // 75: coppice.v1.SandboxService.SetSandboxLimits:input_type -> coppice.v1.SetSandboxLimitsRequest
-	60, // 76: coppice.v1.SandboxService.GetEgress:input_type -> coppice.v1.GetEgressRequest
-	62, // 77: coppice.v1.SandboxService.SetEgress:input_type -> coppice.v1.SetEgressRequest
-	4,  // 78: coppice.v1.SandboxService.CreateSandbox:output_type -> coppice.v1.CreateSandboxResponse
-	6,  // 79: coppice.v1.SandboxService.ListSandboxes:output_type -> coppice.v1.ListSandboxesResponse
-	8,  // 80: coppice.v1.SandboxService.GetSandbox:output_type -> coppice.v1.GetSandboxResponse
-	10, // 81: coppice.v1.SandboxService.StopSandbox:output_type -> coppice.v1.StopSandboxResponse
-	12, // 82: coppice.v1.SandboxService.StartSandbox:output_type -> coppice.v1.StartSandboxResponse
-	14, // 83: coppice.v1.SandboxService.PauseSandbox:output_type -> coppice.v1.PauseSandboxResponse
-	16, // 84: coppice.v1.SandboxService.ResumeSandbox:output_type -> coppice.v1.ResumeSandboxResponse
-	18, // 85: coppice.v1.SandboxService.ForkSandbox:output_type -> coppice.v1.ForkSandboxResponse
-	20, // 86: coppice.v1.SandboxService.RemoveSandbox:output_type -> coppice.v1.RemoveSandboxResponse
-	22, // 87: coppice.v1.SandboxService.SetSessionLimit:output_type -> coppice.v1.SetSessionLimitResponse
-	24, // 88: coppice.v1.SandboxService.CheckpointSandbox:output_type -> coppice.v1.CheckpointSandboxResponse
-	26, // 89: coppice.v1.SandboxService.RollbackSandbox:output_type -> coppice.v1.RollbackSandboxResponse
-	28, // 90: coppice.v1.SandboxService.RemoveSandboxCheckpoint:output_type -> coppice.v1.RemoveSandboxCheckpointResponse
-	32, // 91: coppice.v1.SandboxService.Exec:output_type -> coppice.v1.ExecResponse
-	32, // 92: coppice.v1.SandboxService.JoinCommand:output_type -> coppice.v1.ExecResponse
-	36, // 93: coppice.v1.SandboxService.ListCommands:output_type -> coppice.v1.ListCommandsResponse
-	42, // 94: coppice.v1.SandboxService.SendInput:output_type -> coppice.v1.SendInputResponse
-	38, // 95: coppice.v1.SandboxService.SignalCommand:output_type -> coppice.v1.SignalCommandResponse
-	40, // 96: coppice.v1.SandboxService.ResizeTerminal:output_type -> coppice.v1.ResizeTerminalResponse
-	75, // 97: coppice.v1.SandboxService.StatGuestFile:output_type -> coppice.v1.StatGuestFileResponse
-	76, // 98: coppice.v1.SandboxService.ListGuestFiles:output_type -> coppice.v1.ListGuestFilesResponse
-	77, // 99: coppice.v1.SandboxService.ReadGuestFile:output_type -> coppice.v1.ReadGuestFileResponse
-	78, // 100: coppice.v1.SandboxService.WriteGuestFile:output_type -> coppice.v1.WriteGuestFileResponse
-	79, // 101: coppice.v1.SandboxService.MakeGuestDirectory:output_type -> coppice.v1.MakeGuestDirectoryResponse
-	80, // 102: coppice.v1.SandboxService.MoveGuestFile:output_type -> coppice.v1.MoveGuestFileResponse
-	81, // 103: coppice.v1.SandboxService.RemoveGuestFile:output_type -> coppice.v1.RemoveGuestFileResponse
-	82, // 104: coppice.v1.SandboxService.WatchGuestFiles:output_type -> coppice.v1.WatchGuestFilesResponse
-	45, // 105: coppice.v1.SandboxService.CreateTemplate:output_type -> coppice.v1.CreateTemplateResponse
-	47, // 106: coppice.v1.SandboxService.GetTemplate:output_type -> coppice.v1.GetTemplateResponse
-	49, // 107: coppice.v1.SandboxService.ListTemplates:output_type -> coppice.v1.ListTemplatesResponse
-	51, // 108: coppice.v1.SandboxService.RemoveTemplate:output_type -> coppice.v1.RemoveTemplateResponse
-	54, // 109: coppice.v1.SandboxService.GetSandboxLimits:output_type -> coppice.v1.GetSandboxLimitsResponse
-	56, // 110: coppice.v1.SandboxService.SetSandboxLimits:output_type -> coppice.v1.SetSandboxLimitsResponse
-	61, // 111: coppice.v1.SandboxService.GetEgress:output_type -> coppice.v1.GetEgressResponse
-	63, // 112: coppice.v1.SandboxService.SetEgress:output_type -> coppice.v1.SetEgressResponse
-	78, // [78:113] is the sub-list for method output_type
-	43, // [43:78] is the sub-list for method input_type
-	43, // [43:43] is the sub-list for extension type_name
-	43, // [43:43] is the sub-list for extension extendee
-	0,  // [0:43] is the sub-list for field type_name
+	2,  // 0: coppice.v1.Sandbox.settings:type_name -> coppice.v1.SandboxSettings
+	66, // 1: coppice.v1.Sandbox.created:type_name -> google.protobuf.Timestamp
+	3,  // 2: coppice.v1.Sandbox.report:type_name -> coppice.v1.SandboxReport
+	66, // 3: coppice.v1.Sandbox.deadline:type_name -> google.protobuf.Timestamp
+	1,  // 4: coppice.v1.Sandbox.workspaces:type_name -> coppice.v1.Workspace
+	67, // 5: coppice.v1.SandboxSettings.idle:type_name -> google.protobuf.Duration
+	67, // 6: coppice.v1.SandboxSettings.session_limit:type_name -> google.protobuf.Duration
+	65, // 7: coppice.v1.SandboxSettings.labels:type_name -> coppice.v1.SandboxSettings.LabelsEntry
+	66, // 8: coppice.v1.SandboxReport.as_of:type_name -> google.protobuf.Timestamp
+	66, // 9: coppice.v1.SandboxReport.started_at:type_name -> google.protobuf.Timestamp
+	2,  // 10: coppice.v1.CreateSandboxRequest.settings:type_name -> coppice.v1.SandboxSettings
+	1,  // 11: coppice.v1.CreateSandboxRequest.workspaces:type_name -> coppice.v1.Workspace
+	0,  // 12: coppice.v1.CreateSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
+	0,  // 13: coppice.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.v1.Sandbox
+	0,  // 14: coppice.v1.GetSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
+	0,  // 15: coppice.v1.StopSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
+	0,  // 16: coppice.v1.StartSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
+	0,  // 17: coppice.v1.PauseSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
+	0,  // 18: coppice.v1.ResumeSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
+	67, // 19: coppice.v1.ForkSandboxRequest.session_limit:type_name -> google.protobuf.Duration
+	0,  // 20: coppice.v1.ForkSandboxResponse.sandboxes:type_name -> coppice.v1.Sandbox
+	67, // 21: coppice.v1.SetSessionLimitRequest.limit:type_name -> google.protobuf.Duration
+	0,  // 22: coppice.v1.SetSessionLimitResponse.sandbox:type_name -> coppice.v1.Sandbox
+	0,  // 23: coppice.v1.RollbackSandboxResponse.sandbox:type_name -> coppice.v1.Sandbox
+	67, // 24: coppice.v1.ExecRequest.timeout:type_name -> google.protobuf.Duration
+	31, // 25: coppice.v1.ExecRequest.terminal:type_name -> coppice.v1.TerminalSize
+	66, // 26: coppice.v1.Command.started:type_name -> google.protobuf.Timestamp
+	34, // 27: coppice.v1.Command.exit:type_name -> coppice.v1.Exit
+	34, // 28: coppice.v1.ExecResponse.exit:type_name -> coppice.v1.Exit
+	32, // 29: coppice.v1.ExecResponse.command:type_name -> coppice.v1.Command
+	32, // 30: coppice.v1.ListCommandsResponse.commands:type_name -> coppice.v1.Command
+	31, // 31: coppice.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
+	2,  // 32: coppice.v1.Template.settings:type_name -> coppice.v1.SandboxSettings
+	66, // 33: coppice.v1.Template.created:type_name -> google.protobuf.Timestamp
+	1,  // 34: coppice.v1.Template.workspaces:type_name -> coppice.v1.Workspace
+	44, // 35: coppice.v1.CreateTemplateResponse.template:type_name -> coppice.v1.Template
+	44, // 36: coppice.v1.GetTemplateResponse.template:type_name -> coppice.v1.Template
+	44, // 37: coppice.v1.ListTemplatesResponse.templates:type_name -> coppice.v1.Template
+	53, // 38: coppice.v1.GetSandboxLimitsResponse.limits:type_name -> coppice.v1.SandboxResources
+	53, // 39: coppice.v1.GetSandboxLimitsResponse.used:type_name -> coppice.v1.SandboxResources
+	59, // 40: coppice.v1.Egress.secrets:type_name -> coppice.v1.Secret
+	60, // 41: coppice.v1.Egress.decisions:type_name -> coppice.v1.EgressDecision
+	66, // 42: coppice.v1.EgressDecision.time:type_name -> google.protobuf.Timestamp
+	58, // 43: coppice.v1.GetEgressResponse.egress:type_name -> coppice.v1.Egress
+	59, // 44: coppice.v1.SetEgressRequest.secrets:type_name -> coppice.v1.Secret
+	58, // 45: coppice.v1.SetEgressResponse.egress:type_name -> coppice.v1.Egress
+	4,  // 46: coppice.v1.SandboxService.CreateSandbox:input_type -> coppice.v1.CreateSandboxRequest
+	6,  // 47: coppice.v1.SandboxService.ListSandboxes:input_type -> coppice.v1.ListSandboxesRequest
+	8,  // 48: coppice.v1.SandboxService.GetSandbox:input_type -> coppice.v1.GetSandboxRequest
+	10, // 49: coppice.v1.SandboxService.StopSandbox:input_type -> coppice.v1.StopSandboxRequest
+	12, // 50: coppice.v1.SandboxService.StartSandbox:input_type -> coppice.v1.StartSandboxRequest
+	14, // 51: coppice.v1.SandboxService.PauseSandbox:input_type -> coppice.v1.PauseSandboxRequest
+	16, // 52: coppice.v1.SandboxService.ResumeSandbox:input_type -> coppice.v1.ResumeSandboxRequest
+	18, // 53: coppice.v1.SandboxService.ForkSandbox:input_type -> coppice.v1.ForkSandboxRequest
+	20, // 54: coppice.v1.SandboxService.RemoveSandbox:input_type -> coppice.v1.RemoveSandboxRequest
+	22, // 55: coppice.v1.SandboxService.SetSessionLimit:input_type -> coppice.v1.SetSessionLimitRequest
+	24, // 56: coppice.v1.SandboxService.CheckpointSandbox:input_type -> coppice.v1.CheckpointSandboxRequest
+	26, // 57: coppice.v1.SandboxService.RollbackSandbox:input_type -> coppice.v1.RollbackSandboxRequest
+	28, // 58: coppice.v1.SandboxService.RemoveSandboxCheckpoint:input_type -> coppice.v1.RemoveSandboxCheckpointRequest
+	30, // 59: coppice.v1.SandboxService.Exec:input_type -> coppice.v1.ExecRequest
+	35, // 60: coppice.v1.SandboxService.JoinCommand:input_type -> coppice.v1.JoinCommandRequest
+	36, // 61: coppice.v1.SandboxService.ListCommands:input_type -> coppice.v1.ListCommandsRequest
+	42, // 62: coppice.v1.SandboxService.SendInput:input_type -> coppice.v1.SendInputRequest
+	38, // 63: coppice.v1.SandboxService.SignalCommand:input_type -> coppice.v1.SignalCommandRequest
+	40, // 64: coppice.v1.SandboxService.ResizeTerminal:input_type -> coppice.v1.ResizeTerminalRequest
+	68, // 65: coppice.v1.SandboxService.StatGuestFile:input_type -> coppice.v1.StatGuestFileRequest
+	69, // 66: coppice.v1.SandboxService.ListGuestFiles:input_type -> coppice.v1.ListGuestFilesRequest
+	70, // 67: coppice.v1.SandboxService.ReadGuestFile:input_type -> coppice.v1.ReadGuestFileRequest
+	71, // 68: coppice.v1.SandboxService.WriteGuestFile:input_type -> coppice.v1.WriteGuestFileRequest
+	72, // 69: coppice.v1.SandboxService.MakeGuestDirectory:input_type -> coppice.v1.MakeGuestDirectoryRequest
+	73, // 70: coppice.v1.SandboxService.MoveGuestFile:input_type -> coppice.v1.MoveGuestFileRequest
+	74, // 71: coppice.v1.SandboxService.RemoveGuestFile:input_type -> coppice.v1.RemoveGuestFileRequest
+	75, // 72: coppice.v1.SandboxService.WatchGuestFiles:input_type -> coppice.v1.WatchGuestFilesRequest
+	45, // 73: coppice.v1.SandboxService.CreateTemplate:input_type -> coppice.v1.CreateTemplateRequest
+	47, // 74: coppice.v1.SandboxService.GetTemplate:input_type -> coppice.v1.GetTemplateRequest
+	49, // 75: coppice.v1.SandboxService.ListTemplates:input_type -> coppice.v1.ListTemplatesRequest
+	51, // 76: coppice.v1.SandboxService.RemoveTemplate:input_type -> coppice.v1.RemoveTemplateRequest
+	54, // 77: coppice.v1.SandboxService.GetSandboxLimits:input_type -> coppice.v1.GetSandboxLimitsRequest
+	56, // 78: coppice.v1.SandboxService.SetSandboxLimits:input_type -> coppice.v1.SetSandboxLimitsRequest
+	61, // 79: coppice.v1.SandboxService.GetEgress:input_type -> coppice.v1.GetEgressRequest
+	63, // 80: coppice.v1.SandboxService.SetEgress:input_type -> coppice.v1.SetEgressRequest
+	5,  // 81: coppice.v1.SandboxService.CreateSandbox:output_type -> coppice.v1.CreateSandboxResponse
+	7,  // 82: coppice.v1.SandboxService.ListSandboxes:output_type -> coppice.v1.ListSandboxesResponse
+	9,  // 83: coppice.v1.SandboxService.GetSandbox:output_type -> coppice.v1.GetSandboxResponse
+	11, // 84: coppice.v1.SandboxService.StopSandbox:output_type -> coppice.v1.StopSandboxResponse
+	13, // 85: coppice.v1.SandboxService.StartSandbox:output_type -> coppice.v1.StartSandboxResponse
+	15, // 86: coppice.v1.SandboxService.PauseSandbox:output_type -> coppice.v1.PauseSandboxResponse
+	17, // 87: coppice.v1.SandboxService.ResumeSandbox:output_type -> coppice.v1.ResumeSandboxResponse
+	19, // 88: coppice.v1.SandboxService.ForkSandbox:output_type -> coppice.v1.ForkSandboxResponse
+	21, // 89: coppice.v1.SandboxService.RemoveSandbox:output_type -> coppice.v1.RemoveSandboxResponse
+	23, // 90: coppice.v1.SandboxService.SetSessionLimit:output_type -> coppice.v1.SetSessionLimitResponse
+	25, // 91: coppice.v1.SandboxService.CheckpointSandbox:output_type -> coppice.v1.CheckpointSandboxResponse
+	27, // 92: coppice.v1.SandboxService.RollbackSandbox:output_type -> coppice.v1.RollbackSandboxResponse
+	29, // 93: coppice.v1.SandboxService.RemoveSandboxCheckpoint:output_type -> coppice.v1.RemoveSandboxCheckpointResponse
+	33, // 94: coppice.v1.SandboxService.Exec:output_type -> coppice.v1.ExecResponse
+	33, // 95: coppice.v1.SandboxService.JoinCommand:output_type -> coppice.v1.ExecResponse
+	37, // 96: coppice.v1.SandboxService.ListCommands:output_type -> coppice.v1.ListCommandsResponse
+	43, // 97: coppice.v1.SandboxService.SendInput:output_type -> coppice.v1.SendInputResponse
+	39, // 98: coppice.v1.SandboxService.SignalCommand:output_type -> coppice.v1.SignalCommandResponse
+	41, // 99: coppice.v1.SandboxService.ResizeTerminal:output_type -> coppice.v1.ResizeTerminalResponse
+	76, // 100: coppice.v1.SandboxService.StatGuestFile:output_type -> coppice.v1.StatGuestFileResponse
+	77, // 101: coppice.v1.SandboxService.ListGuestFiles:output_type -> coppice.v1.ListGuestFilesResponse
+	78, // 102: coppice.v1.SandboxService.ReadGuestFile:output_type -> coppice.v1.ReadGuestFileResponse
+	79, // 103: coppice.v1.SandboxService.WriteGuestFile:output_type -> coppice.v1.WriteGuestFileResponse
+	80, // 104: coppice.v1.SandboxService.MakeGuestDirectory:output_type -> coppice.v1.MakeGuestDirectoryResponse
+	81, // 105: coppice.v1.SandboxService.MoveGuestFile:output_type -> coppice.v1.MoveGuestFileResponse
+	82, // 106: coppice.v1.SandboxService.RemoveGuestFile:output_type -> coppice.v1.RemoveGuestFileResponse
+	83, // 107: coppice.v1.SandboxService.WatchGuestFiles:output_type -> coppice.v1.WatchGuestFilesResponse
+	46, // 108: coppice.v1.SandboxService.CreateTemplate:output_type -> coppice.v1.CreateTemplateResponse
+	48, // 109: coppice.v1.SandboxService.GetTemplate:output_type -> coppice.v1.GetTemplateResponse
+	50, // 110: coppice.v1.SandboxService.ListTemplates:output_type -> coppice.v1.ListTemplatesResponse
+	52, // 111: coppice.v1.SandboxService.RemoveTemplate:output_type -> coppice.v1.RemoveTemplateResponse
+	55, // 112: coppice.v1.SandboxService.GetSandboxLimits:output_type -> coppice.v1.GetSandboxLimitsResponse
+	57, // 113: coppice.v1.SandboxService.SetSandboxLimits:output_type -> coppice.v1.SetSandboxLimitsResponse
+	62, // 114: coppice.v1.SandboxService.GetEgress:output_type -> coppice.v1.GetEgressResponse
+	64, // 115: coppice.v1.SandboxService.SetEgress:output_type -> coppice.v1.SetEgressResponse
+	81, // [81:116] is the sub-list for method output_type
+	46, // [46:81] is the sub-list for method input_type
+	46, // [46:46] is the sub-list for extension type_name
+	46, // [46:46] is the sub-list for extension extendee
+	0,  // [0:46] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_sandbox_proto_init() }
@@ -4403,21 +4510,21 @@ func file_api_v1_sandbox_proto_init() {
 		return
 	}
 	file_api_v1_sandbox_files_proto_init()
-	file_api_v1_sandbox_proto_msgTypes[32].OneofWrappers = []any{
+	file_api_v1_sandbox_proto_msgTypes[33].OneofWrappers = []any{
 		(*ExecResponse_Id)(nil),
 		(*ExecResponse_Stdout)(nil),
 		(*ExecResponse_Stderr)(nil),
 		(*ExecResponse_Exit)(nil),
 		(*ExecResponse_Skipped)(nil),
 	}
-	file_api_v1_sandbox_proto_msgTypes[55].OneofWrappers = []any{}
+	file_api_v1_sandbox_proto_msgTypes[56].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_sandbox_proto_rawDesc), len(file_api_v1_sandbox_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   65,
+			NumMessages:   66,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

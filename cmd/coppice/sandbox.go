@@ -93,6 +93,13 @@ func (a *app) printSandbox(message *coppicev1.Sandbox) error {
 		if len(s.Checkpoints) > 0 {
 			p.row("Checkpoints:", strings.Join(s.Checkpoints, ", "))
 		}
+		for _, w := range s.Workspaces {
+			text := w.Ref + " at " + w.Path
+			if w.ReadOnly {
+				text += ", read-only"
+			}
+			p.row("Workspace:", text)
+		}
 		p.row("Last event:", r.Event+": "+r.Detail)
 		if r.AsOf != nil {
 			p.row("As of:", r.AsOf.Local().Format(time.DateTime))
@@ -121,7 +128,9 @@ func (a *app) sandboxFork() *cobra.Command {
 		Short: "Start copies of a sandbox, with its processes",
 		Long: `Stops a sandbox for as long as it takes to store its memory, and starts copies from that. Each copy has
 the original's files, processes, rules and secrets, but its own name, machine id and entropy. If the
-original is paused, it stays paused.`,
+original is paused, it stays paused.
+
+Each copy gets its own branch of every writable workspace, which 'coppice sandbox status' names.`,
 		Example: "  coppice sandbox fork box attempt --count 8",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			request.Source, request.Name = args[0], args[1]
@@ -177,8 +186,10 @@ func (a *app) sandboxList() *cobra.Command {
 
 func (a *app) sandboxRemove() *cobra.Command {
 	return a.takes(&cobra.Command{
-		Use:     "rm NAME[@CHECKPOINT]...",
-		Short:   "Delete sandboxes, even running ones, with their disks and secrets, or their checkpoints",
+		Use:   "rm NAME[@CHECKPOINT]...",
+		Short: "Delete sandboxes, even running ones, with their disks and secrets, or their checkpoints",
+		Long: `Deletes sandboxes, even running ones, with their root disks, their memory and their secrets. The disks
+of their workspaces stay, and so do a fork's branches of those, which can still be merged.`,
 		Example: "  coppice sandbox rm attempt-1 attempt-2",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			for _, name := range args {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"io"
 	"strings"
 
@@ -19,6 +20,26 @@ type guestFlags struct {
 	memory         size
 	kernel, initrd string
 	allow          []string
+	workspaces     workspaceFlag
+}
+
+// workspaceFlag collects values of the form REF:PATH[:ro].
+type workspaceFlag []*coppicev1.Workspace
+
+func (*workspaceFlag) String() string { return "" }
+func (*workspaceFlag) Type() string   { return "REF:PATH[:ro]" }
+
+func (f *workspaceFlag) Set(value string) error {
+	value, readOnly := strings.CutSuffix(value, ":ro")
+	ref, path, _ := strings.Cut(value, ":")
+	if !strings.HasPrefix(path, "/") || strings.Contains(path, ":") {
+		return errors.New("a workspace is REF:PATH or REF:PATH:ro, with an absolute path that has no colon")
+	}
+	if _, err := engine.ParseRef(ref); err != nil {
+		return err
+	}
+	*f = append(*f, &coppicev1.Workspace{Ref: ref, Path: path, ReadOnly: readOnly})
+	return nil
 }
 
 func (g *guestFlags) addTo(flags *pflag.FlagSet) {
@@ -35,6 +56,7 @@ func (g *guestFlags) addTo(flags *pflag.FlagSet) {
 	flags.StringVarP(&s.User, "user", "u", "", "run commands as this `user` by default")
 	flags.StringVar(&s.Dir, "dir", "", "run commands in this `directory` by default")
 	flags.StringArrayVar(&g.allow, "allow", nil, "let it reach a `host` or a preset, as with egress; may be repeated")
+	flags.Var(&g.workspaces, "workspace", "mount a files disk in the guest, where a fork has a branch; may be repeated")
 	flags.StringVar(&s.BootArgs, "boot-args", "", "add these `words` to the kernel's command line")
 	flags.StringArrayVar(&s.Devices, "device", nil,
 		"as an administrator, give QEMU a -device of this `value`; may be repeated")
@@ -45,7 +67,7 @@ func (a *app) boot(
 	ctx context.Context, g *guestFlags, request *coppicev1.CreateSandboxRequest,
 ) (*coppicev1.Sandbox, error) {
 	g.settings.Memory = int64(g.memory)
-	request.Settings, request.Allow = &g.settings, g.allow
+	request.Settings, request.Allow, request.Workspaces = &g.settings, g.allow, g.workspaces
 	var files [2]io.Reader
 	for i, path := range []string{g.kernel, g.initrd} {
 		if path == "" {
@@ -75,7 +97,7 @@ booted. With --from it boots a branch of a block disk that holds ext4. The kerne
 stored with the sandbox, so it needs neither file again. 'make guest' builds them.
 
 With no NAME, the sandbox is named after its random id.`,
-		Example: `  coppice sandbox create box --template python --allow pypi --idle 10m
+		Example: `  coppice sandbox create box --template python --workspace project:/work --allow pypi --idle 10m
   coppice sandbox create box --from base@v1 --runtime firecracker --kernel bin/guest/vmlinux \
     --initrd bin/guest/initrd`,
 		RunE: func(cmd *cobra.Command, args []string) error {

@@ -77,6 +77,11 @@ for copy in copies:
     assert copy.files.read('src/a/"one"') == "1"
     assert copy.kill()
 
+mounting = Sandbox.create(volume_mounts={"/volume": "volume"})
+mounting.files.write("/volume/file", "kept", user="root")
+assert mounting.commands.run("cat /volume/file; stat -fc %T /volume").stdout.startswith("keptfuse")
+assert mounting.kill()
+
 box.set_timeout(1)
 while Sandbox.list().next_items():
     time.sleep(0.2)

@@ -84,10 +84,16 @@ assert child.rollback().report.event == "rolled_back"
 child.delete_checkpoint("clean")
 
 assert child.save_template("saved") == client.templates()[0]
-unnamed = client.create_sandbox(template="saved", env={"X": "set"})
+project, workspace = client.create("project"), coppicefs.Workspace("project", "/work")
+unnamed = client.create_sandbox(template="saved", env={"X": "set"}, workspaces=[workspace])
+assert unnamed.status().workspaces == (workspace,)
+project.write("question", "six")
+assert unnamed.exec("cp /work/question /work/answer").status == 0
+assert project.read_text("answer") == "six"
 assert unnamed.exec("cat /run/file; echo $X").stdout == b"kept\nset\n"
 assert unnamed.egress().secrets == []
 unnamed.delete()
+project.delete()
 client.delete_template("saved")
 assert box.stop().report.processes == "lost"
 assert [s.name for s in client.sandboxes()] == ["child-1", "py"]

@@ -34,7 +34,8 @@ type cache struct {
 	known map[vfs.Notice]time.Time // when the kernel was last told of each
 	fresh bool                     // the kernel has been told of something since the last drop began
 
-	dropping sync.Mutex // held while a drop has not yet reached everything that it took
+	dropping   sync.Mutex     // held while a drop has not yet reached everything that it took
+	unfinished sync.WaitGroup // counts the groups that are being dropped; it is added to under dropping
 }
 
 func newCache(kernel vfs.Cache) *cache {
@@ -139,7 +140,9 @@ func (c *cache) dropAll() (wait func()) {
 	defer timer.Stop()
 	for _, group := range slices.Concat(inodes, names) {
 		done := make(chan struct{})
+		c.unfinished.Add(1)
 		groups.Go(func() {
+			defer c.unfinished.Done()
 			defer close(done)
 			for _, n := range group {
 				c.drop(n)

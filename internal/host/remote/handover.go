@@ -56,6 +56,16 @@ func (s *session) Connected() bool {
 	return s.conn != nil && s.conn.ended.Err() == nil
 }
 
+// Cached returns all that the kernel may have cached, once the invalidations in progress have been passed to it.
+func (s *Session) Cached() []vfs.Notice {
+	s.cache.dropping.Lock()
+	defer s.cache.dropping.Unlock()
+	s.cache.unfinished.Wait()
+	s.cache.mu.Lock()
+	defer s.cache.mu.Unlock()
+	return slices.Collect(maps.Keys(s.cache.known))
+}
+
 // Unsynced reports whether some change that has returned may not be durable.
 func (s *session) Unsynced() bool { return s.backlogBytes() > 0 }
 

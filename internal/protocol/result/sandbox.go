@@ -28,6 +28,7 @@ type Sandbox struct {
 	MachineDisk         string            `json:"machine_disk"`
 	Checkpoint          string            `json:"checkpoint"`
 	Checkpoints         []string          `json:"checkpoints"`
+	Workspaces          []Workspace       `json:"workspaces"`
 	Report              SandboxReport     `json:"report"`
 }
 
@@ -54,8 +55,20 @@ func SandboxOf(s *coppicev1.Sandbox) Sandbox {
 		MachineDisk:         s.GetMachineDisk(),
 		Checkpoint:          s.GetCheckpoint(),
 		Checkpoints:         append([]string{}, s.GetCheckpoints()...),
+		Workspaces:          List(s.GetWorkspaces(), workspaceOf),
 		Report:              SandboxReportOf(s.GetReport()),
 	}
+}
+
+// Workspace is a files disk that a guest mounts.
+type Workspace struct {
+	Ref      string `json:"ref"`
+	Path     string `json:"path"`
+	ReadOnly bool   `json:"read_only"`
+}
+
+func workspaceOf(w *coppicev1.Workspace) Workspace {
+	return Workspace{Ref: w.GetRef(), Path: w.GetPath(), ReadOnly: w.GetReadOnly()}
 }
 
 // SandboxReport says what survived a sandbox's last event. The guest can read the same JSON.
@@ -88,16 +101,17 @@ func SandboxReportOf(r *coppicev1.SandboxReport) SandboxReport {
 
 // Template is a template, alone or in a list.
 type Template struct {
-	Name    string    `json:"name"`
-	Disk    string    `json:"disk"`
-	Runtime string    `json:"runtime"`
-	CPUs    int32     `json:"cpus"`
-	Memory  int64     `json:"memory"`
-	Env     []string  `json:"env"`
-	User    string    `json:"user"`
-	Dir     string    `json:"dir"`
-	Allow   []string  `json:"allow"`
-	Created time.Time `json:"created"`
+	Name       string      `json:"name"`
+	Disk       string      `json:"disk"`
+	Runtime    string      `json:"runtime"`
+	CPUs       int32       `json:"cpus"`
+	Memory     int64       `json:"memory"`
+	Env        []string    `json:"env"`
+	User       string      `json:"user"`
+	Dir        string      `json:"dir"`
+	Allow      []string    `json:"allow"`
+	Workspaces []Workspace `json:"workspaces"`
+	Created    time.Time   `json:"created"`
 }
 
 // TemplateOf converts the API's template.
@@ -107,6 +121,7 @@ func TemplateOf(t *coppicev1.Template) Template {
 		Name: t.GetName(), Disk: t.GetDisk(), Runtime: s.GetRuntime(), CPUs: s.GetCpus(), Memory: s.GetMemory(),
 		Env: append([]string{}, s.GetEnv()...), User: s.GetUser(), Dir: s.GetDir(),
 		Allow: append([]string{}, t.GetAllow()...), Created: t.GetCreated().AsTime(),
+		Workspaces: List(t.GetWorkspaces(), workspaceOf),
 	}
 }
 

@@ -28,11 +28,17 @@ type newSandbox struct {
 	EnvVars             map[string]string `json:"envVars"`
 	AllowInternetAccess *bool             `json:"allow_internet_access"`
 	Network             network           `json:"network"`
+	VolumeMounts        []volumeMount     `json:"volumeMounts"`
 
 	// These are refused.
-	PausedRetentionSeconds *int              `json:"pausedRetentionSeconds"`
-	IAM                    map[string]any    `json:"iam"`
-	VolumeMounts           []json.RawMessage `json:"volumeMounts"`
+	PausedRetentionSeconds *int           `json:"pausedRetentionSeconds"`
+	IAM                    map[string]any `json:"iam"`
+}
+
+// volumeMount is a writable workspace. A volume's name is that of a files disk.
+type volumeMount struct {
+	Name string `json:"name"`
+	Path string `json:"path"`
 }
 
 type network struct {
@@ -81,8 +87,6 @@ func (n newSandbox) translate() (*coppicev1.CreateSandboxRequest, error) {
 		return nil, unsupported("a retention time for paused sandboxes")
 	case len(n.IAM) > 0:
 		return nil, unsupported("IAM tokens")
-	case len(n.VolumeMounts) > 0:
-		return nil, unsupported("volumes")
 	case slices.ContainsFunc(n.Network.DenyOut, func(denied string) bool { return denied != allTraffic }):
 		return nil, unsupported("denying some addresses; deny all traffic, and allow the hosts that are needed")
 	}
@@ -98,6 +102,9 @@ func (n newSandbox) translate() (*coppicev1.CreateSandboxRequest, error) {
 		request.Settings.AtLimit = "stop"
 	} else if n.AutoPause {
 		request.Settings.AtLimit = "pause"
+	}
+	for _, volume := range n.VolumeMounts {
+		request.Workspaces = append(request.Workspaces, &coppicev1.Workspace{Ref: volume.Name, Path: volume.Path})
 	}
 	for _, allowed := range n.Network.AllowOut {
 		if allowed == allTraffic {

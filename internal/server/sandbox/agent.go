@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"syscall"
 	"time"
 
@@ -24,10 +25,14 @@ const (
 
 // dial connects to the guest's agent, and retries until the agent listens.
 func (s *session) dial(ctx context.Context) (*guest.Conn, error) {
+	return s.dialPort(ctx, guest.AgentAddress)
+}
+
+func (s *session) dialPort(ctx context.Context, address netip.AddrPort) (*guest.Conn, error) {
 	// The timeout grows, in case a slow guest needs longer to answer at all.
 	for timeout := dialTimeout; ; timeout += timeout / 16 {
 		try, cancel := context.WithTimeout(ctx, timeout)
-		conn, err := s.network.DialAgent(try)
+		conn, err := s.network.DialGuest(try, address)
 		cancel()
 		if err == nil {
 			return &guest.Conn{Conn: conn}, nil

@@ -151,6 +151,8 @@ func (b *box) discard(ctx context.Context) error {
 	if s := b.h.session(b.key); s != nil {
 		s.release(failure(connect.CodeAborted, "%s was removed", b.name))
 	}
+	b.revokeLeftTokens()
+	b.dropWorkspaceCheckpoints("")
 	_, err := b.store.Remove(ctx, &coppicev1.RemoveRequest{
 		Ref: b.machineDisk(), Force: true, Purge: true, NoWait: true,
 	})

@@ -75,7 +75,8 @@ func (b *box) purgeCheckpoint(ctx context.Context, disk, name string) error {
 	return err
 }
 
-// nameSnapshot checkpoints both disks, which must be as they were at a snapshot, and records that.
+// nameSnapshot checkpoints both disks, which must be as they were at a snapshot, and the writable workspaces. It
+// records that.
 func (b *box) nameSnapshot(
 	ctx context.Context, snapshot *record.Snapshot, name string, also func(*record.Record),
 ) (err error) {
@@ -87,10 +88,15 @@ func (b *box) nameSnapshot(
 	}
 	named := proto.CloneOf(snapshot)
 	named.Checkpoint = name
+	if err := b.keepWorkspaces(ctx, named); err != nil {
+		return err
+	}
 	if named.RootCreated, err = checkpoint(b.name); err != nil {
+		b.forgetWorkspaces(ctx, named)
 		return err
 	}
 	if named.MachineCreated, err = checkpoint(b.machineDisk()); err != nil {
+		b.forgetWorkspaces(ctx, named)
 		return errors.Join(err, b.purgeCheckpoint(ctx, b.name, name))
 	}
 	return b.update(func(rec *record.Record) {
@@ -136,7 +142,7 @@ func (b *box) rollBack(ctx context.Context, s *session, name, why string) (saved
 	if err != nil {
 		return "", err
 	}
-	if err := b.verifyCheckpoints(ctx, snapshot); err != nil {
+	if err := b.verifyKept(ctx, snapshot); err != nil {
 		return "", err
 	}
 	if s != nil {
@@ -151,6 +157,9 @@ func (b *box) rollBack(ctx context.Context, s *session, name, why string) (saved
 	}
 	if s != nil {
 		s.release(failure(connect.CodeAborted, "%s was rolled back", b.name))
+	}
+	if err := b.rollBackWorkspaces(ctx, snapshot); err != nil {
+		return "", err
 	}
 	// A host that has died may still hold the disk's lease.
 	undone, err := b.store.Rollback(ctx, &coppicev1.RollbackRequest{Ref: b.name + "@" + name, Force: true})
@@ -182,9 +191,10 @@ func (h service) RemoveSandboxCheckpoint(
 	return &coppicev1.RemoveSandboxCheckpointResponse{}, err
 }
 
-// forgetCheckpoint removes a checkpoint from the record, and leaves those of its disks to be dropped like any capture's.
-// That waits until the sandbox no longer runs on them.
+// forgetCheckpoint removes a checkpoint from the record, and leaves those of its disks to be dropped like any
+// capture's. That waits until the sandbox no longer runs on them.
 func (b *box) forgetCheckpoint(ctx context.Context, s *session, name string) error {
+	named := b.rec.GetCheckpoints()[name]
 	if err := b.update(func(rec *record.Record) {
 		delete(rec.Checkpoints, name)
 		rec.Sandbox.Checkpoints = slices.DeleteFunc(rec.Sandbox.Checkpoints, func(n string) bool { return n == name })
@@ -199,6 +209,7 @@ func (b *box) forgetCheckpoint(ctx context.Context, s *session, name string) err
 			&coppicev1.UpdateRequest{Ref: disk + "@" + name, Labels: map[string]string{ownLabel: b.name}})
 		b.logFailure(ignoreCode(connect.CodeNotFound, err))
 	}
+	b.forgetWorkspaces(ctx, named)
 	inUse := b.rec.GetSnapshot().GetCheckpoint()
 	if s != nil {
 		inUse = cmp.Or(s.pagesCheckpoint, s.mappedCheckpoint)

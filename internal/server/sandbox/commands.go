@@ -35,7 +35,7 @@ func (h service) JoinCommand(ctx context.Context, r *coppicev1.JoinCommandReques
 		return err
 	}
 	defer call.end()
-	payload, err := call.awaitStart(call.ctx)
+	payload, err := awaitStart(call.ctx, call.Conn)
 	if err != nil {
 		return err
 	}

@@ -45,6 +45,9 @@ func (h *Host) createFromDisk(ctx context.Context, stream *createStream) ([]*cop
 	if err := changeRules(c, rec, &coppicev1.SetEgressRequest{Allow: r.GetAllow()}); err != nil {
 		return nil, err
 	}
+	if err := h.addWorkspaces(ctx, rec, r.GetWorkspaces()); err != nil {
+		return nil, err
+	}
 	roots, err := h.branchRoots(ctx, &coppicev1.CreateBranchRequest{
 		Source: r.GetSource(), Name: r.GetName(), Image: r.GetImage(),
 	})
@@ -74,7 +77,8 @@ func newID() string {
 // newRoot is the root disk of a sandbox that has no record yet, and the id that the sandbox will have.
 type newRoot struct {
 	*coppicev1.Disk
-	id string
+	id       string
+	branches map[string]*coppicev1.Disk // for a fork, those of its writable workspaces, by path
 }
 
 // branchRoots makes root disks with the caller's token, either all of them or none. If the request has no name, each is
@@ -87,7 +91,7 @@ func (h *Host) branchRoots(ctx context.Context, r *coppicev1.CreateBranchRequest
 		}
 		branched, err := c.CreateBranch(ctx, r)
 		for _, disk := range branched.GetDisks() {
-			roots = append(roots, newRoot{disk, newID()})
+			roots = append(roots, newRoot{Disk: disk, id: newID()})
 		}
 		return roots, err
 	}
@@ -97,17 +101,17 @@ func (h *Host) branchRoots(ctx context.Context, r *coppicev1.CreateBranchRequest
 			&coppicev1.CreateBranchRequest{Source: r.GetSource(), Image: r.GetImage(), Name: id})
 		if err != nil {
 			for _, root := range roots {
-				err = errors.Join(err, h.purgeRoot(ctx, c.key(root.GetName())))
+				err = errors.Join(err, h.purgeDisk(ctx, c.key(root.GetName())))
 			}
 			return nil, err
 		}
-		roots = append(roots, newRoot{branched.GetDisks()[0], id})
+		roots = append(roots, newRoot{Disk: branched.GetDisks()[0], id: id})
 	}
 	return roots, nil
 }
 
-// purgeRoot removes the root disk of a sandbox that could not be made.
-func (h *Host) purgeRoot(ctx context.Context, k key) error {
+// purgeDisk removes a disk of a sandbox that could not be made.
+func (h *Host) purgeDisk(ctx context.Context, k key) error {
 	store, err := h.operator(k.tenant)
 	if err == nil {
 		_, err = store.Remove(context.WithoutCancel(ctx),
@@ -148,7 +152,7 @@ func (h *Host) registerSandboxes(
 		if err == nil {
 			made = append(made, b.describe())
 		} else {
-			b.logFailure(errors.Join(h.purgeRoot(ctx, b.key), b.discard(cleanupCtx)))
+			b.logFailure(errors.Join(h.purgeDisk(ctx, b.key), b.discard(cleanupCtx)))
 		}
 	}
 	return made, err
@@ -161,6 +165,7 @@ func recordFor(root newRoot, model *record.Record, why *report) *record.Record {
 	rec.Sandbox.Name, rec.Sandbox.Id = name, root.id
 	rec.Sandbox.Created, rec.Sandbox.DiskSize = root.GetCreated(), root.GetSize()
 	rec.Sandbox.MachineDisk = name[:min(len(name), 44)] + "-vm-" + rec.GetId()[:12]
+	takeBranches(rec, root.branches)
 	markEnded(rec, stateStopped, why)
 	return rec
 }

@@ -135,7 +135,7 @@ func (c *guestCall) startCommand(command guest.Command, hasInput bool) (started 
 	if !hasInput {
 		_ = c.Send(guest.KindInput, nil) // If this fails, so does the wait.
 	}
-	payload, err := c.awaitStart(ctx)
+	payload, err := awaitStart(ctx, c.Conn)
 	if err != nil || c.session.agentVersion == 0 {
 		return guest.Process{Command: command}, err
 	}

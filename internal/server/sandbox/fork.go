@@ -37,7 +37,7 @@ func (h service) ForkSandbox(
 	if plan.secrets, err = parent.loadSecrets(); err != nil {
 		return nil, err
 	}
-	if plan.snapshot, err = parent.snapshotToFork(ctx, s); err != nil {
+	if err := parent.captureToFork(ctx, s, &plan); err != nil {
 		return nil, err
 	}
 	plan.report = forkedReport(parent.name, plan.snapshot)
@@ -63,18 +63,27 @@ type forkPlan struct {
 	name     string // as in ForkSandboxRequest
 	count    int32
 	snapshot *record.Snapshot
-	model    *record.Record // what each child's record is a copy of
+	branches workspaceBranches // made with the snapshot
+	model    *record.Record    // what each child's record is a copy of
 	report   *report
 	secrets  []egress.Secret
 }
 
 // fork makes paused children, and calls finish while it holds their locks. If anything fails, it removes them all.
-func (b *box) fork(ctx context.Context, plan forkPlan, finish func([]*box) error) ([]*coppicev1.Sandbox, error) {
+func (b *box) fork(ctx context.Context, plan forkPlan, finish func([]*box) error) (_ []*coppicev1.Sandbox, err error) {
+	defer func() {
+		if err != nil {
+			b.purgeBranches(ctx, plan.branches)
+		}
+	}()
 	at := "@" + plan.snapshot.GetCheckpoint()
 	roots, err := b.h.branchRoots(ctx,
 		&coppicev1.CreateBranchRequest{Source: b.name + at, Name: plan.name, Count: plan.count})
 	if err != nil {
 		return nil, err
+	}
+	for i := range roots {
+		roots[i].branches = plan.branches.of(i)
 	}
 	return b.h.registerSandboxes(ctx, roots, plan.model, plan.report, func(children []*box) error {
 		err := forEach(ctx, children, func(child *box, ctx context.Context) error {
@@ -87,20 +96,28 @@ func (b *box) fork(ctx context.Context, plan forkPlan, finish func([]*box) error
 	})
 }
 
-func (b *box) snapshotToFork(ctx context.Context, s *session) (snapshot *record.Snapshot, err error) {
+// captureToFork gives a plan its snapshot and its workspaces' branches, which the caller must pass on to fork.
+func (b *box) captureToFork(ctx context.Context, s *session, plan *forkPlan) error {
+	take := func(snapshot *record.Snapshot) error {
+		plan.snapshot = snapshot
+		return b.branchWorkspaces(ctx, plan)
+	}
 	if b.state() == statePaused {
-		return b.rec.GetSnapshot(), b.verify(ctx)
+		if err := b.verify(ctx); err != nil {
+			return err
+		}
+		return take(b.rec.GetSnapshot())
 	}
 	if s == nil {
-		return nil, refused("%s has no memory to fork, since it has %s; start it, or create a sandbox from its disk",
+		return refused("%s has no memory to fork, since it has %s; start it, or create a sandbox from its disk",
 			b.name, b.state())
 	}
-	if err := s.capture(func(made *record.Snapshot) error { snapshot = made; return nil }); err != nil {
-		return nil, err
+	if err := s.capture(take); err != nil {
+		return err
 	}
 	s.resumeAfterCapture()
-	s.dropCheckpoints(snapshot.GetCheckpoint())
-	return snapshot, nil
+	s.dropCheckpoints(plan.snapshot.GetCheckpoint())
+	return nil
 }
 
 // inherit gives a forked child its own branch of the parent's snapshot, and the parent's secrets.

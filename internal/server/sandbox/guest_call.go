@@ -179,8 +179,8 @@ func (c *guestCall) await(each func(guest.Kind, []byte) error) (guest.Result, er
 }
 
 // awaitStart returns the payload of the agent's first frame, unless that is a refusal.
-func (c *guestCall) awaitStart(ctx context.Context) ([]byte, error) {
-	kind, payload, err := c.Receive()
+func awaitStart(ctx context.Context, conn *guest.Conn) ([]byte, error) {
+	kind, payload, err := conn.Receive()
 	if err == nil && kind == guest.KindStarted {
 		return payload, nil
 	}

@@ -9,7 +9,8 @@
 //     before the guest runs.
 //   - Memory is restored only onto the very root disk that it was captured with.
 //   - The root disk's attachment is exclusive, so no two hosts run one sandbox.
-//   - What a caller may do is what the server lets its own token do to the root disk.
+//   - What a caller may do is what the server lets its own token do to the root disk. To give a sandbox a workspace,
+//     as a fork does too, its token must also cover that.
 //
 // Lock order: a sandbox's lock, those of its new forks, then Host.mu.
 package sandbox

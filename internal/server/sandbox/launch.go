@@ -91,6 +91,9 @@ func (s *session) prepare(ctx context.Context) (err error) {
 	if s.machine, err = s.openMachine(ctx, machine); err != nil {
 		return err
 	}
+	if err := s.openWorkspaces(ctx); err != nil {
+		return err
+	}
 	if err := s.connect(ctx); err != nil {
 		return err
 	}
@@ -192,6 +195,7 @@ func (s *session) begin(ctx context.Context) error {
 		rec.RunBy, rec.Snapshot = s.h.runID, nil
 		rec.Sandbox.State, rec.Sandbox.Node, rec.Sandbox.Checkpoint = stateRunning, s.h.opts.Node, ""
 		rec.Sandbox.Report.StartedAt = timestamppb.Now()
+		s.recordTokens(rec)
 	}); err != nil {
 		return err
 	}
@@ -205,13 +209,24 @@ func (s *session) begin(ctx context.Context) error {
 	if err := s.vm.Run(ctx); err != nil {
 		return err
 	}
+	return s.vm.Process().Explain(s.wakeInNewVM(ctx, identity))
+}
+
+// wakeInNewVM lets commands run only once the guest has dropped what it had cached of its workspaces.
+func (s *session) wakeInNewVM(ctx context.Context, identity *guest.Identity) error {
+	if err := s.connectWorkspaces(ctx, true); err != nil {
+		return err
+	}
 	conn, err := s.dial(ctx)
-	var woken guest.Result
-	if err == nil {
-		woken, err = exchange(ctx, conn, s.wakeRequest(identity))
+	if err != nil {
+		return err
+	}
+	woken, err := exchange(ctx, conn, s.wakeRequest(identity))
+	if err != nil {
+		return err
 	}
 	s.began, s.agentVersion = time.Now(), woken.Version
-	return s.vm.Process().Explain(err)
+	return s.mountNewWorkspaces(ctx, woken)
 }
 
 func (s *session) identity(sandbox *coppicev1.Sandbox) (*guest.Identity, error) {

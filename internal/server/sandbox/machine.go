@@ -17,8 +17,8 @@ import (
 
 // A machine disk is a block disk, with holes wherever its content is zeros:
 //
-//	0        256 MiB   512 MiB       1 GiB
-//	| kernel | initrd  | VMM's state | memory, byte for byte
+//	0        256 MiB   512 MiB       640 MiB              1 GiB
+//	| kernel | initrd  | VMM's state | workspaces' states | memory, byte for byte
 const (
 	maxBootFile                           = 256 << 20
 	kernelAt, initrdAt, stateAt, memoryAt = 0, maxBootFile, 2 * maxBootFile, 1 << 30

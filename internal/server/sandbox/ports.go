@@ -69,7 +69,7 @@ func (c portConn) Close() error {
 func (c *guestCall) connectTo(port uint16) (net.Conn, error) {
 	err := c.send(guest.Request{Port: port})
 	if err == nil {
-		_, err = c.awaitStart(c.ctx)
+		_, err = awaitStart(c.ctx, c.Conn)
 	}
 	if err != nil {
 		c.end()

@@ -31,6 +31,7 @@ type session struct {
 	authority *egress.Authority
 	proxy     *egress.Proxy
 	vm        vmm.VM
+	mounts    []*workspaceMount
 
 	recordTouched bool // set once the stored record may have been changed
 	began         time.Time
@@ -66,6 +67,7 @@ func (s *session) release(cause error) {
 	if s.vm != nil {
 		s.vm.Process().Kill()
 	}
+	s.closeWorkspaces()
 	if s.releaseMemory != nil {
 		s.releaseMemory()
 	}
@@ -119,7 +121,7 @@ func (s *session) stop(why string) error {
 	})
 }
 
-// causeOfDeath says why the VM or its disk has failed. It is empty while both work.
+// causeOfDeath says why the VM, its disk or a workspace has failed. It is empty while they all work.
 func (s *session) causeOfDeath() string {
 	if failed := s.root.Info().Error; failed != "" {
 		return "its root disk failed: " + failed
@@ -128,7 +130,7 @@ func (s *session) causeOfDeath() string {
 	case <-s.vm.Process().Ended():
 		return s.vm.Process().Outcome()
 	default:
-		return ""
+		return s.workspaceFailure()
 	}
 }
 

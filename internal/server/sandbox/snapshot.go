@@ -39,8 +39,13 @@ func (s *session) capture(commit func(*record.Snapshot) error) error {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), captureTimeout)
 	defer cancel()
-	err := s.vm.Capture(ctx, func(captured vmm.Capture) error {
-		if err := s.storeCapture(ctx, captured, snapshot); err != nil {
+	workspaces, err := s.suspendWorkspaces(ctx, snapshot)
+	if err != nil {
+		s.resumeAfterCapture()
+		return fmt.Errorf("store the state of %s: %w", s.name, err)
+	}
+	err = s.vm.Capture(ctx, func(captured vmm.Capture) error {
+		if err := s.storeCapture(ctx, captured, workspaces, snapshot); err != nil {
 			// This comes before the guest runs, since its next write may need the space.
 			s.logFailure(s.resetMachine(context.Background()))
 			s.dropCheckpoints(s.mappedCheckpoint)
@@ -63,7 +68,9 @@ func (s *session) capture(commit func(*record.Snapshot) error) error {
 }
 
 // storeCapture writes the machine disk, checkpoints both disks, and completes the snapshot.
-func (s *session) storeCapture(ctx context.Context, captured vmm.Capture, snapshot *record.Snapshot) error {
+func (s *session) storeCapture(
+	ctx context.Context, captured vmm.Capture, workspaces []byte, snapshot *record.Snapshot,
+) error {
 	digest := sha256.Sum256(captured.State)
 	snapshot.StateSize, snapshot.StateSha256 = int64(len(captured.State)), digest[:]
 	snapshot.VmmVersion, snapshot.WorkingSet = captured.Version, captured.Memory.WorkingSet
@@ -72,7 +79,7 @@ func (s *session) storeCapture(ctx context.Context, captured vmm.Capture, snapsh
 		snapshot.RootCreated, err = s.checkpoint(ctx, s.name, snapshot.GetCheckpoint())
 		return err
 	})
-	pages, err := s.storeMachine(ctx, captured)
+	pages, err := s.storeMachine(ctx, captured, workspaces)
 	if err == nil {
 		snapshot.MachineCreated, err = s.checkpoint(ctx, s.machineDisk(), snapshot.GetCheckpoint())
 	}
@@ -91,6 +98,7 @@ func (s *session) resumeAfterCapture() {
 		s.logFailure(err)
 		s.vm.Process().Kill()
 	} else {
+		s.logFailure(s.resumeWorkspaces())
 		s.logFailure(s.callAgent(s.wakeRequest(nil)))
 	}
 }
@@ -103,7 +111,9 @@ func (b *box) checkpoint(ctx context.Context, disk, name string) (*timestamppb.T
 }
 
 // storeMachine writes a capture to the machine disk, and returns the sums of what that then holds.
-func (s *session) storeMachine(ctx context.Context, captured vmm.Capture) (pages *pageSums, err error) {
+func (s *session) storeMachine(
+	ctx context.Context, captured vmm.Capture, workspaces []byte,
+) (pages *pageSums, err error) {
 	disk, err := s.store.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: s.machineDisk()})
 	if err := ignoreCode(connect.CodeNotFound, err); err != nil { // Opening a disk that has gone says what to do.
 		return nil, err
@@ -120,6 +130,11 @@ func (s *session) storeMachine(ctx context.Context, captured vmm.Capture) (pages
 	defer func() { err = cmp.Or(err, image.Close()) }()
 	if _, err := image.WriteAt(captured.State, stateAt); err != nil {
 		return nil, err
+	}
+	if len(workspaces) > 0 {
+		if _, err := image.WriteAt(workspaces, workspacesAt); err != nil {
+			return nil, err
+		}
 	}
 	pages = s.pages
 	if pages == nil {
@@ -159,6 +174,7 @@ func (b *box) clearMemory(ctx context.Context) error {
 // dropCheckpoints removes the checkpoints of earlier captures. One that is in use, such as the one that the VM has
 // mapped, stays until the next call.
 func (b *box) dropCheckpoints(keep string) {
+	b.dropWorkspaceCheckpoints(keep)
 	for _, disk := range []string{b.name, b.machineDisk()} {
 		all, _ := b.store.ListCheckpoints(context.Background(), &coppicev1.ListCheckpointsRequest{Disk: disk})
 		for _, c := range all.GetCheckpoints() {

@@ -50,6 +50,7 @@ func (b *box) describeTemplate(c caller) *coppicev1.Template {
 	return &coppicev1.Template{
 		Name: b.rec.GetTemplateName(), Disk: b.name, Settings: c.visibleSettings(b.settings()), Allow: b.rec.GetAllow(),
 		Created: b.rec.GetSandbox().GetCreated(), Source: b.rec.GetSandbox().GetReport().GetSource(),
+		Workspaces: b.workspaces(),
 	}
 }
 
@@ -69,7 +70,7 @@ func (h service) CreateTemplate(
 	plan := forkPlan{name: disk, model: proto.CloneOf(source.rec)}
 	plan.model.TemplateName, plan.model.Secrets = name, nil
 	plan.model.Sandbox.Settings = templateSettings(source.settings())
-	if plan.snapshot, err = source.snapshotToFork(ctx, s); err != nil {
+	if err := source.captureToFork(ctx, s, &plan); err != nil {
 		return nil, err
 	}
 	plan.report = forkedReport(source.name, plan.snapshot)
@@ -117,6 +118,12 @@ func (h *Host) createFromTemplate(
 	if err := changeRules(c, plan.model, rules); err != nil {
 		return nil, err
 	}
+	if err := h.addWorkspaces(ctx, plan.model, r.GetWorkspaces()); err != nil {
+		return nil, err
+	}
+	if err := template.branchWorkspaces(ctx, &plan); err != nil {
+		return nil, err
+	}
 	return template.fork(ctx, plan, func(made []*box) error { return made[0].launch(ctx) })
 }
 
@@ -157,5 +164,10 @@ func (h service) RemoveTemplate(
 	if err != nil {
 		return nil, err
 	}
-	return &coppicev1.RemoveTemplateResponse{}, b.remove(context.WithoutCancel(ctx), callerOf(ctx).Client)
+	ctx = context.WithoutCancel(ctx)
+	if err := b.remove(ctx, callerOf(ctx).Client); err != nil {
+		return nil, err
+	}
+	b.removeBranches(ctx, callerOf(ctx).Client)
+	return &coppicev1.RemoveTemplateResponse{}, nil
 }

@@ -74,7 +74,10 @@ func (b *box) undoUnfinishedTry(ctx context.Context) error {
 	if checkpoint == "" {
 		return nil
 	}
-	if err := b.verifyCheckpoints(ctx, b.rec.GetCheckpoints()[checkpoint]); isCode(err, connect.CodeFailedPrecondition) {
+	if err := b.verifyWorkspaces(ctx); err != nil { // A disk that is restored must still be rolled back.
+		return err
+	}
+	if err := b.verifyKept(ctx, b.rec.GetCheckpoints()[checkpoint]); isCode(err, connect.CodeFailedPrecondition) {
 		return b.forgetTry(ctx, nil) // Whoever removed its checkpoint has chosen to keep what it did.
 	}
 	_, err := b.rollBack(ctx, nil, checkpoint, "a try was interrupted")

@@ -92,9 +92,14 @@ func (c *call) untilHangUp() context.Context {
 	return ctx
 }
 
+// isFromHost guards every request, since any user of the guest could otherwise become root.
+func isFromHost(conn net.Conn) bool {
+	return conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap() == guest.ProxyAddress.Addr()
+}
+
 func (a *agent) serveRequest(raw net.Conn) {
-	if raw.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap() != guest.ProxyAddress.Addr() {
-		return // Only the host may ask, or any user of the guest could become root.
+	if !isFromHost(raw) {
+		return
 	}
 	c := &call{Conn: &guest.Conn{Conn: raw}}
 	var r guest.Request
@@ -145,7 +150,7 @@ func (a *agent) answer(c *call, r guest.Request) (result guest.Result, err error
 	case r.Freeze != "":
 		err = a.freeze(r.Freeze)
 	case r.Wake != nil:
-		result.Version, err = guest.Version, a.wake(*r.Wake)
+		result.Version, result.Mounts, err = guest.Version, true, a.wake(*r.Wake)
 	case r.Halt:
 		err = halt()
 	default:
@@ -179,7 +184,7 @@ func (a *agent) freeze(wakeID string) (err error) {
 		return err
 	}
 	awaitCgroup("frozen 1", 2*time.Second) // A process that is late still stops before it leaves the kernel.
-	return syncRoot()
+	return syncDisks()
 }
 
 func awaitCgroup(event string, timeout time.Duration) bool {

@@ -49,7 +49,7 @@ func serveFile(c *call, r guest.FileRequest) (*guest.File, error) {
 		err = errors.New("the guest's agent is too old for this request")
 	}
 	if err == nil {
-		err = syncRoot()
+		err = syncDisks()
 	}
 	if err != nil {
 		return nil, err
@@ -121,7 +121,7 @@ func removeAll(path string, asGiven []byte) error {
 	if err := os.RemoveAll(path); err != nil {
 		return err
 	}
-	return syncRoot()
+	return syncDisks()
 }
 
 func (a account) makeDirectory(path string) error {

@@ -1,7 +1,7 @@
 // Coppice-guest is a sandbox's init and its agent. As /init of an initrd it loads /modules/* in order and mounts
 // /dev/vda, so the root disk needs nothing of ours. With no initrd it is /sbin/coppice-guest on that disk.
 //
-// Process 1 only reaps orphans, and keeps a second process running that answers the host.
+// Process 1 reaps orphans, relays workspaces, and keeps a second process running that answers the host.
 package main
 
 import (
@@ -91,7 +91,10 @@ func boot() error {
 	if err := guest.BringUp("lo", netip.MustParseAddr("127.0.0.1"), 8); err != nil {
 		return err
 	}
-	return guest.BringUp("eth0", guest.AgentAddress.Addr(), guest.LinkBits)
+	if err := guest.BringUp("eth0", guest.AgentAddress.Addr(), guest.LinkBits); err != nil {
+		return err
+	}
+	return serveMounts()
 }
 
 // makeAgentDir gives the agent's folder a mount of its own, so that filling or emptying /run does not affect it.
@@ -179,7 +182,7 @@ func halt() error {
 		awaitCgroup("populated 0", 5*time.Second)
 	}
 	unix.Sync()
-	err := syncRoot()
+	err := syncDisks()
 	// If this fails, the next boot replays ext4's journal.
 	_ = unix.Mount("", "/", "", unix.MS_REMOUNT|unix.MS_RDONLY, "")
 	return err
@@ -187,6 +190,9 @@ func halt() error {
 
 // signalAll signals every process but process 1 and the caller.
 func signalAll(s unix.Signal) { _ = unix.Kill(-1, s) }
+
+// syncDisks makes what has been written to the root disk and to the workspaces durable.
+func syncDisks() error { return errors.Join(syncRoot(), syncWorkspaces()) }
 
 // syncRoot calls syncfs on the root disk. Unlike sync, that reports a failed write.
 func syncRoot() error {

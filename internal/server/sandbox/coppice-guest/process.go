@@ -73,7 +73,7 @@ func (p *process) launch(user account) {
 			result.Signal = int32(status.Signal())
 			result.Status, result.TimedOut = statusSignalled+result.Signal, ctx.Err() != nil
 		}
-		if err := syncRoot(); err != nil {
+		if err := syncDisks(); err != nil {
 			result.Error = fmt.Sprintf("the command exited with %d, but what it wrote may not be durable: %v",
 				result.Status, err)
 		}

@@ -33,7 +33,7 @@ from ._results import (
     Try,
     UnfinishedInstall,
 )
-from ._sandboxes import Decision, Egress, Sandbox, SandboxReport, SandboxStatus, Secret, Template
+from ._sandboxes import Decision, Egress, Sandbox, SandboxReport, SandboxStatus, Secret, Template, Workspace
 
 __all__ = [
     "AlreadyExistsError",
@@ -78,5 +78,6 @@ __all__ = [
     "Try",
     "UnavailableError",
     "UnfinishedInstall",
+    "Workspace",
     "connect",
 ]

@@ -8,7 +8,7 @@ from ._commands import durations, variables
 from ._disks import Disk, FilePath, State, marks
 from ._durations import Seconds
 from ._results import Deleted, Message
-from ._sandboxes import Sandbox, Template, boot, listed
+from ._sandboxes import Sandbox, Template, Workspace, boot, listed
 from ._transport import Transport
 
 
@@ -93,6 +93,7 @@ class Client:
         user: str = "",
         labels: Mapping[str, str] | None = None,
         allow: Iterable[str] = (),
+        workspaces: Iterable[Workspace] = (),
         idle: Seconds | None = None,
         session_limit: Seconds | None = None,
         at_limit: str = "pause",
@@ -103,6 +104,7 @@ class Client:
         settings |= {"env": variables(env), "user": user, "labels": dict(labels or {}), "atLimit": at_limit}
         request = {"name": name, "source": str(source), "template": template, "image": image, "allow": listed(allow)}
         request["settings"] = settings | durations(idle=idle, sessionLimit=session_limit)
+        request["workspaces"] = [workspace._message() for workspace in workspaces]
         return boot(self._transport, request, kernel, initrd)
 
     def templates(self) -> list[Template]:

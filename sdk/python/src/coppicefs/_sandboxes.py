@@ -49,6 +49,22 @@ class SandboxReport:
 
 
 @dataclass(frozen=True)
+class Workspace:
+    """A files disk that a guest mounts. A fork gets a branch of a writable one, and shares one that is read-only."""
+
+    ref: str
+    path: str
+    read_only: bool = False
+
+    @classmethod
+    def _read_all(cls, m: Message) -> tuple[Workspace, ...]:
+        return tuple(cls(w["ref"], w["path"], w.get("readOnly", False)) for w in m.get("workspaces", []))
+
+    def _message(self) -> Message:
+        return {"ref": self.ref, "path": self.path, "readOnly": self.read_only}
+
+
+@dataclass(frozen=True)
 class SandboxStatus:
     state: str
     """One of "running", "paused", "stopped" and "died"."""
@@ -57,12 +73,13 @@ class SandboxStatus:
     memory: int
     node: str | None
     report: SandboxReport
+    workspaces: tuple[Workspace, ...] = ()
 
     @classmethod
     def _read(cls, m: Message) -> SandboxStatus:
         s = m["settings"]
         report = SandboxReport._read(m["report"])
-        return cls(m["state"], s["runtime"], s["cpus"], int(s["memory"]), m.get("node"), report)
+        return cls(m["state"], s["runtime"], s["cpus"], int(s["memory"]), m.get("node"), report, Workspace._read_all(m))
 
 
 @dataclass(frozen=True)
@@ -72,11 +89,12 @@ class Template:
     cpus: int
     memory: int
     created: datetime
+    workspaces: tuple[Workspace, ...] = ()
 
     @classmethod
     def _read(cls, m: Message) -> Template:
         s = m["settings"]
-        return cls(m["name"], s["runtime"], s["cpus"], int(s["memory"]), _time(m["created"]))
+        return cls(m["name"], s["runtime"], s["cpus"], int(s["memory"]), _time(m["created"]), Workspace._read_all(m))
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,8 @@ type Result struct {
 	Signal   int32         `json:"signal,omitempty"`
 	File     *File         `json:"file,omitempty"`
 	Version  int           `json:"version,omitempty"`
+	// Mounts is set in the answer to a Wake if the guest can mount workspaces.
+	Mounts bool `json:"mounts,omitempty"`
 }
 
 // Conn carries frames. Several goroutines may send, but only one may receive.

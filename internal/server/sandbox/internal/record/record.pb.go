@@ -45,8 +45,10 @@ type Record struct {
 	Checkpoints map[string]*Snapshot `protobuf:"bytes,11,rep,name=checkpoints,proto3" json:"checkpoints,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// While a try has not succeeded, the checkpoint to which the sandbox must return before it next starts.
 	TryCheckpoint string `protobuf:"bytes,12,opt,name=try_checkpoint,json=tryCheckpoint,proto3" json:"try_checkpoint,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// For each of the sandbox's workspaces, by path.
+	WorkspaceDisks map[string]*WorkspaceDisk `protobuf:"bytes,13,rep,name=workspace_disks,json=workspaceDisks,proto3" json:"workspace_disks,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Record) Reset() {
@@ -163,6 +165,154 @@ func (x *Record) GetTryCheckpoint() string {
 	return ""
 }
 
+func (x *Record) GetWorkspaceDisks() map[string]*WorkspaceDisk {
+	if x != nil {
+		return x.WorkspaceDisks
+	}
+	return nil
+}
+
+type WorkspaceDisk struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// It tells the disk or the checkpoint from a later one of the same name.
+	Created *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=created,proto3" json:"created,omitempty"`
+	// The name of the disk that was first mounted here, after which forks name their branches.
+	FirstName string `protobuf:"bytes,2,opt,name=first_name,json=firstName,proto3" json:"first_name,omitempty"`
+	// The token with which the sandbox's last session served it.
+	TokenId       string `protobuf:"bytes,3,opt,name=token_id,json=tokenId,proto3" json:"token_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WorkspaceDisk) Reset() {
+	*x = WorkspaceDisk{}
+	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WorkspaceDisk) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WorkspaceDisk) ProtoMessage() {}
+
+func (x *WorkspaceDisk) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WorkspaceDisk.ProtoReflect.Descriptor instead.
+func (*WorkspaceDisk) Descriptor() ([]byte, []int) {
+	return file_internal_server_sandbox_internal_record_record_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *WorkspaceDisk) GetCreated() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Created
+	}
+	return nil
+}
+
+func (x *WorkspaceDisk) GetFirstName() string {
+	if x != nil {
+		return x.FirstName
+	}
+	return ""
+}
+
+func (x *WorkspaceDisk) GetTokenId() string {
+	if x != nil {
+		return x.TokenId
+	}
+	return ""
+}
+
+// WorkspaceState describes what the machine disk holds of a mounted workspace: its open files, locks and cached names.
+type WorkspaceState struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Path   string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	Size   int64                  `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
+	Sha256 []byte                 `protobuf:"bytes,3,opt,name=sha256,proto3" json:"sha256,omitempty"`
+	// The ref of a checkpoint that was made with the state, if any.
+	Checkpoint        string                 `protobuf:"bytes,4,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	CheckpointCreated *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=checkpoint_created,json=checkpointCreated,proto3" json:"checkpoint_created,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
+}
+
+func (x *WorkspaceState) Reset() {
+	*x = WorkspaceState{}
+	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WorkspaceState) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WorkspaceState) ProtoMessage() {}
+
+func (x *WorkspaceState) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WorkspaceState.ProtoReflect.Descriptor instead.
+func (*WorkspaceState) Descriptor() ([]byte, []int) {
+	return file_internal_server_sandbox_internal_record_record_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *WorkspaceState) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *WorkspaceState) GetSize() int64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *WorkspaceState) GetSha256() []byte {
+	if x != nil {
+		return x.Sha256
+	}
+	return nil
+}
+
+func (x *WorkspaceState) GetCheckpoint() string {
+	if x != nil {
+		return x.Checkpoint
+	}
+	return ""
+}
+
+func (x *WorkspaceState) GetCheckpointCreated() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CheckpointCreated
+	}
+	return nil
+}
+
 // Secret says where one goes. Its value is in a file of each host that has been given it.
 type Secret struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
@@ -176,7 +326,7 @@ type Secret struct {
 
 func (x *Secret) Reset() {
 	*x = Secret{}
-	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[1]
+	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -188,7 +338,7 @@ func (x *Secret) String() string {
 func (*Secret) ProtoMessage() {}
 
 func (x *Secret) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[1]
+	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -201,7 +351,7 @@ func (x *Secret) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Secret.ProtoReflect.Descriptor instead.
 func (*Secret) Descriptor() ([]byte, []int) {
-	return file_internal_server_sandbox_internal_record_record_proto_rawDescGZIP(), []int{1}
+	return file_internal_server_sandbox_internal_record_record_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Secret) GetHost() string {
@@ -240,14 +390,16 @@ type Snapshot struct {
 	// The VMM that saved the state, such as "QEMU 7.2.22". Release 1 left it empty.
 	VmmVersion string `protobuf:"bytes,7,opt,name=vmm_version,json=vmmVersion,proto3" json:"vmm_version,omitempty"`
 	// The parts of the memory that a resume fetches first, each as its offset divided by 64 KiB.
-	WorkingSet    []uint32 `protobuf:"varint,8,rep,packed,name=working_set,json=workingSet,proto3" json:"working_set,omitempty"`
+	WorkingSet []uint32 `protobuf:"varint,8,rep,packed,name=working_set,json=workingSet,proto3" json:"working_set,omitempty"`
+	// In the order in which the machine disk holds them.
+	Workspaces    []*WorkspaceState `protobuf:"bytes,9,rep,name=workspaces,proto3" json:"workspaces,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Snapshot) Reset() {
 	*x = Snapshot{}
-	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[2]
+	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -259,7 +411,7 @@ func (x *Snapshot) String() string {
 func (*Snapshot) ProtoMessage() {}
 
 func (x *Snapshot) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[2]
+	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -272,7 +424,7 @@ func (x *Snapshot) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Snapshot.ProtoReflect.Descriptor instead.
 func (*Snapshot) Descriptor() ([]byte, []int) {
-	return file_internal_server_sandbox_internal_record_record_proto_rawDescGZIP(), []int{2}
+	return file_internal_server_sandbox_internal_record_record_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Snapshot) GetCheckpoint() string {
@@ -331,11 +483,18 @@ func (x *Snapshot) GetWorkingSet() []uint32 {
 	return nil
 }
 
+func (x *Snapshot) GetWorkspaces() []*WorkspaceState {
+	if x != nil {
+		return x.Workspaces
+	}
+	return nil
+}
+
 var File_internal_server_sandbox_internal_record_record_proto protoreflect.FileDescriptor
 
 const file_internal_server_sandbox_internal_record_record_proto_rawDesc = "" +
 	"\n" +
-	"4internal/server/sandbox/internal/record/record.proto\x12\x0fcoppice.sandbox\x1a\x14api/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xad\x04\n" +
+	"4internal/server/sandbox/internal/record/record.proto\x12\x0fcoppice.sandbox\x1a\x14api/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe6\x05\n" +
 	"\x06Record\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asandbox\x18\x02 \x01(\v2\x13.coppice.v1.SandboxR\asandbox\x12\x0e\n" +
@@ -351,14 +510,31 @@ const file_internal_server_sandbox_internal_record_record_proto_rawDesc = "" +
 	"\rtemplate_name\x18\n" +
 	" \x01(\tR\ftemplateName\x12J\n" +
 	"\vcheckpoints\x18\v \x03(\v2(.coppice.sandbox.Record.CheckpointsEntryR\vcheckpoints\x12%\n" +
-	"\x0etry_checkpoint\x18\f \x01(\tR\rtryCheckpoint\x1aY\n" +
+	"\x0etry_checkpoint\x18\f \x01(\tR\rtryCheckpoint\x12T\n" +
+	"\x0fworkspace_disks\x18\r \x03(\v2+.coppice.sandbox.Record.WorkspaceDisksEntryR\x0eworkspaceDisks\x1aY\n" +
 	"\x10CheckpointsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
-	"\x05value\x18\x02 \x01(\v2\x19.coppice.sandbox.SnapshotR\x05value:\x028\x01\"N\n" +
+	"\x05value\x18\x02 \x01(\v2\x19.coppice.sandbox.SnapshotR\x05value:\x028\x01\x1aa\n" +
+	"\x13WorkspaceDisksEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x124\n" +
+	"\x05value\x18\x02 \x01(\v2\x1e.coppice.sandbox.WorkspaceDiskR\x05value:\x028\x01\"\x7f\n" +
+	"\rWorkspaceDisk\x124\n" +
+	"\acreated\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\acreated\x12\x1d\n" +
+	"\n" +
+	"first_name\x18\x02 \x01(\tR\tfirstName\x12\x19\n" +
+	"\btoken_id\x18\x03 \x01(\tR\atokenId\"\xbb\x01\n" +
+	"\x0eWorkspaceState\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12\x12\n" +
+	"\x04size\x18\x02 \x01(\x03R\x04size\x12\x16\n" +
+	"\x06sha256\x18\x03 \x01(\fR\x06sha256\x12\x1e\n" +
+	"\n" +
+	"checkpoint\x18\x04 \x01(\tR\n" +
+	"checkpoint\x12I\n" +
+	"\x12checkpoint_created\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\x11checkpointCreated\"N\n" +
 	"\x06Secret\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\tR\x04host\x12\x16\n" +
 	"\x06header\x18\x02 \x01(\tR\x06header\x12\x18\n" +
-	"\aversion\x18\x03 \x01(\tR\aversion\"\xca\x02\n" +
+	"\aversion\x18\x03 \x01(\tR\aversion\"\x8b\x03\n" +
 	"\bSnapshot\x12\x1e\n" +
 	"\n" +
 	"checkpoint\x18\x01 \x01(\tR\n" +
@@ -372,7 +548,10 @@ const file_internal_server_sandbox_internal_record_record_proto_rawDesc = "" +
 	"\vvmm_version\x18\a \x01(\tR\n" +
 	"vmmVersion\x12\x1f\n" +
 	"\vworking_set\x18\b \x03(\rR\n" +
-	"workingSetBFZDgithub.com/coppicefs/coppice/internal/server/sandbox/internal/recordb\x06proto3"
+	"workingSet\x12?\n" +
+	"\n" +
+	"workspaces\x18\t \x03(\v2\x1f.coppice.sandbox.WorkspaceStateR\n" +
+	"workspacesBFZDgithub.com/coppicefs/coppice/internal/server/sandbox/internal/recordb\x06proto3"
 
 var (
 	file_internal_server_sandbox_internal_record_record_proto_rawDescOnce sync.Once
@@ -386,28 +565,36 @@ func file_internal_server_sandbox_internal_record_record_proto_rawDescGZIP() []b
 	return file_internal_server_sandbox_internal_record_record_proto_rawDescData
 }
 
-var file_internal_server_sandbox_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_internal_server_sandbox_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_internal_server_sandbox_internal_record_record_proto_goTypes = []any{
 	(*Record)(nil),                // 0: coppice.sandbox.Record
-	(*Secret)(nil),                // 1: coppice.sandbox.Secret
-	(*Snapshot)(nil),              // 2: coppice.sandbox.Snapshot
-	nil,                           // 3: coppice.sandbox.Record.CheckpointsEntry
-	(*v1.Sandbox)(nil),            // 4: coppice.v1.Sandbox
-	(*timestamppb.Timestamp)(nil), // 5: google.protobuf.Timestamp
+	(*WorkspaceDisk)(nil),         // 1: coppice.sandbox.WorkspaceDisk
+	(*WorkspaceState)(nil),        // 2: coppice.sandbox.WorkspaceState
+	(*Secret)(nil),                // 3: coppice.sandbox.Secret
+	(*Snapshot)(nil),              // 4: coppice.sandbox.Snapshot
+	nil,                           // 5: coppice.sandbox.Record.CheckpointsEntry
+	nil,                           // 6: coppice.sandbox.Record.WorkspaceDisksEntry
+	(*v1.Sandbox)(nil),            // 7: coppice.v1.Sandbox
+	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
 }
 var file_internal_server_sandbox_internal_record_record_proto_depIdxs = []int32{
-	4, // 0: coppice.sandbox.Record.sandbox:type_name -> coppice.v1.Sandbox
-	2, // 1: coppice.sandbox.Record.snapshot:type_name -> coppice.sandbox.Snapshot
-	1, // 2: coppice.sandbox.Record.secrets:type_name -> coppice.sandbox.Secret
-	3, // 3: coppice.sandbox.Record.checkpoints:type_name -> coppice.sandbox.Record.CheckpointsEntry
-	5, // 4: coppice.sandbox.Snapshot.root_created:type_name -> google.protobuf.Timestamp
-	5, // 5: coppice.sandbox.Snapshot.machine_created:type_name -> google.protobuf.Timestamp
-	2, // 6: coppice.sandbox.Record.CheckpointsEntry.value:type_name -> coppice.sandbox.Snapshot
-	7, // [7:7] is the sub-list for method output_type
-	7, // [7:7] is the sub-list for method input_type
-	7, // [7:7] is the sub-list for extension type_name
-	7, // [7:7] is the sub-list for extension extendee
-	0, // [0:7] is the sub-list for field type_name
+	7,  // 0: coppice.sandbox.Record.sandbox:type_name -> coppice.v1.Sandbox
+	4,  // 1: coppice.sandbox.Record.snapshot:type_name -> coppice.sandbox.Snapshot
+	3,  // 2: coppice.sandbox.Record.secrets:type_name -> coppice.sandbox.Secret
+	5,  // 3: coppice.sandbox.Record.checkpoints:type_name -> coppice.sandbox.Record.CheckpointsEntry
+	6,  // 4: coppice.sandbox.Record.workspace_disks:type_name -> coppice.sandbox.Record.WorkspaceDisksEntry
+	8,  // 5: coppice.sandbox.WorkspaceDisk.created:type_name -> google.protobuf.Timestamp
+	8,  // 6: coppice.sandbox.WorkspaceState.checkpoint_created:type_name -> google.protobuf.Timestamp
+	8,  // 7: coppice.sandbox.Snapshot.root_created:type_name -> google.protobuf.Timestamp
+	8,  // 8: coppice.sandbox.Snapshot.machine_created:type_name -> google.protobuf.Timestamp
+	2,  // 9: coppice.sandbox.Snapshot.workspaces:type_name -> coppice.sandbox.WorkspaceState
+	4,  // 10: coppice.sandbox.Record.CheckpointsEntry.value:type_name -> coppice.sandbox.Snapshot
+	1,  // 11: coppice.sandbox.Record.WorkspaceDisksEntry.value:type_name -> coppice.sandbox.WorkspaceDisk
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_internal_server_sandbox_internal_record_record_proto_init() }
@@ -421,7 +608,7 @@ func file_internal_server_sandbox_internal_record_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_server_sandbox_internal_record_record_proto_rawDesc), len(file_internal_server_sandbox_internal_record_record_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"runtime"
 
@@ -104,10 +105,10 @@ func (n *Network) ListenForProxy() (l net.Listener, err error) {
 	return l, err
 }
 
-// DialAgent makes one attempt to connect to the guest's agent.
-func (n *Network) DialAgent(ctx context.Context) (conn net.Conn, err error) {
+// DialGuest makes one attempt to connect to an address of the guest.
+func (n *Network) DialGuest(ctx context.Context, address netip.AddrPort) (conn net.Conn, err error) {
 	err = n.inside(func() error {
-		conn, err = (&net.Dialer{KeepAlive: -1}).DialContext(ctx, "tcp4", guest.AgentAddress.String())
+		conn, err = (&net.Dialer{KeepAlive: -1}).DialContext(ctx, "tcp4", address.String())
 		return err
 	})
 	return conn, err
