@@ -37,8 +37,8 @@ func TestARollbackOrATryRestoresASandboxsMemoryAndDiskTogether(t *testing.T) {
 		refused 'rolled back' sb try box -- sh -c "$(set_to 5); exit 3" < /dev/null; state`))
 	require.Equal(t, "4 4", m.sh(`begin; refused 'another try' sb try box -- true; kill $!
 		while coppice sandbox status box | grep -q Checkpoints; do sleep 0.1; done; state`))
-	require.Equal(t, "1",
-		m.sh("sb pause box; coppice log %s --json | grep -c '\"name\"'", m.status("box").MachineDisk))
+	require.Equal(t, "1", // Each checkpoint has this field, and the disk does not.
+		m.sh(`sb pause box; coppice log %s --json | grep -c '"automatic"'`, m.status("box").MachineDisk))
 
 	t.Log("it is not kept if the server dies")
 	m.sh("begin")
