@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"maps"
 	"net"
+	"runtime"
 	"slices"
 	"sync"
 
@@ -28,6 +29,7 @@ type mountTable struct {
 }
 
 func serveMounts() error {
+	runtime.GOMAXPROCS(1) // With more, each message would wake another thread.
 	l, err := net.Listen("tcp", guest.MountAddress.String())
 	if err != nil {
 		return err
@@ -37,10 +39,11 @@ func serveMounts() error {
 }
 
 func (t *mountTable) serveMount(raw net.Conn) {
-	if !isFromHost(raw) {
+	descriptor, err := raw.(*net.TCPConn).SyscallConn()
+	if err != nil || !isFromHost(raw) {
 		return
 	}
-	conn := guest.Buffered(raw)
+	conn := guest.Buffered(rawConn{raw, rawIO{descriptor}})
 	var m guest.Mount
 	if _, payload, err := conn.Receive(); err != nil || json.Unmarshal(payload, &m) != nil {
 		return

@@ -58,9 +58,10 @@ func startWorkspace(m guest.Mount, fd int) *workspace {
 
 // forwardRequests returns when the mount ends.
 func (w *workspace) forwardRequests() {
+	descriptor, _ := w.device.SyscallConn() // It fails only for a nil file.
 	buffer := make([]byte, w.MaxRead+requestHeadroom)
 	for {
-		n, err := w.device.Read(buffer)
+		n, err := rawIO{descriptor}.Read(buffer)
 		if errors.Is(err, unix.ENOENT) { // The kernel has withdrawn a request.
 			continue
 		}
@@ -144,7 +145,7 @@ func (w *workspace) reply(message []byte) {
 	if len(message) < replyHeaderBytes {
 		return
 	}
-	_, _ = unix.Write(w.fd, message) // It fails if the kernel has given the request up.
+	_, _ = rawCall(unix.SYS_WRITE, uintptr(w.fd), message) // It fails if the kernel has given the request up.
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	id := idOf(message)
