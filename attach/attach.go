@@ -295,3 +295,6 @@ func (a *Attachment) Info() Info {
 
 // Done is closed once the disk is detached, whoever detached it, or has been handed to another process.
 func (a *Attachment) Done() <-chan struct{} { return a.answered }
+
+// WaitingForRoom returns why a write is waiting, if the quota or the journal has no room for it, and otherwise nil.
+func (a *Attachment) WaitingForRoom() error { return a.session.WaitingForRoom() }

@@ -33,6 +33,8 @@ func TestCommandsInASandboxHaveUsersTerminalsAndSignalsAndCanBeRejoined(t *testi
 	require.Contains(t, m.sh(`echo 'stty size; tty; exit' |
 		script -qec 'stty rows 31 cols 99; coppice sandbox exec box -t -- sh' /dev/null`), "31 99\r\n/dev/pts/")
 
+	require.Contains(t, m.sh(`echo abc | coppice sandbox exec box -t -- wc -c`), "4")
+
 	t.Log("a command that a pause cuts off can be collected, and any call resumes the sandbox")
 	require.Equal(t, "begun\nmore\n7", m.sh(`coppice sandbox exec box -- sh -c \
 			'echo begun; until test -e /run/go; do sleep 0.1; done; echo more; exit 7' > cut 2>&1 < /dev/null &
@@ -74,11 +76,15 @@ func TestFilesAndPortsOfASandbox(t *testing.T) {
 		done 2> /dev/null; x box 'while test -e /new; do sleep 0.1; done'
 		coppice sandbox cp box:/file -; coppice sandbox cp box:/same -`))
 
+	require.Equal(t, "led", m.sh(`x box ln -s made /link; echo led | sb cp - box:/link; x box cat /made`))
+
 	t.Log("a watch sees into new directories")
 	m.sh(`coppice sandbox watch box /tmp > changes 2>&1 & trap "kill $!" EXIT
 		until grep -qs Watching changes; do sleep 0.1; done; x box 'mkdir -p /tmp/a/b; echo > /tmp/a/b/c'
 		until grep -q 'create a/b/c' changes; do sleep 0.1; done; x box rm /tmp/a/b/c
-		until grep -q 'remove a/b/c' changes; do sleep 0.1; done`)
+		until grep -q 'remove a/b/c' changes; do sleep 0.1; done
+		x box mv /tmp/a /tmp/z; x box touch /tmp/z/b/new; x box mv /tmp/z /z; x box touch /z/b/outside /tmp/last
+		until grep -q last changes; do sleep 0.1; done; grep z/b/new changes; ! grep 'a/b/new\|outside' changes`)
 
 	t.Log("a port is forwarded, which resumes the sandbox, but the sandbox's own proxy is not")
 	m.prelude += fmt.Sprintf(`address=%s
@@ -104,6 +110,7 @@ func TestTemplatesAndTenantsLimitsOnSandboxes(t *testing.T) {
 		coppice template create small --from %s/rootfs.img --memory 128M -e A=1 -e B=1 --dir /tmp --allow example.com
 		test $(coppice ls | wc -l) = 3; test $(coppice sandbox ls | wc -l) = 1; test -z "$(vms)"
 		refused 'already exists' coppice template create small --from base
+		for disk in $(coppice ls | awk 'NR > 1 { print $1 }'); do refused 'template rm small' coppice rm $disk; done
 		refused 'no sandbox' x template-small true; refused 'cannot be changed' sb create --template small --memory 1G`,
 		guestDir)
 	require.Equal(t, "box 1 2 /tmp", m.sh(`sb create box --template small -e B=2; x box 'echo $(hostname) $A $B $PWD'`))
@@ -125,4 +132,13 @@ func TestTemplatesAndTenantsLimitsOnSandboxes(t *testing.T) {
 	m.sh(`sb create brief --template small --session-limit 1h --at-limit remove; sb set brief --session-limit 1s
 		while sb status brief 2> /dev/null; do sleep 0.1; done; coppice ls --deleted | grep brief
 		sb rm box second third; coppice template rm small; test $(coppice ls | wc -l) = 1`)
+}
+
+func TestACommandThatWaitsForTheQuotaSaysSoAndGoesOn(t *testing.T) {
+	t.Parallel()
+	m := withBusybox(t)
+	require.Equal(t, "written", m.sh(`coppice tenant set default --quota 1M > /dev/null
+		refused 'waiting for room.*quota' x box 'head -c 4m /dev/urandom > /large; sync; echo written'
+		coppice tenant set default --quota 1G > /dev/null
+		coppice sandbox join box $(coppice sandbox ps box | awk '/large/ { print $1 }')`))
 }

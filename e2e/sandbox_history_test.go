@@ -30,11 +30,17 @@ func TestARollbackOrATryRestoresASandboxsMemoryAndDiskTogether(t *testing.T) {
 	t.Log("the commands for disks speak of the sandbox")
 	m.sh(`refused 'sandbox box is running' coppice rollback box@one; refused 'sandbox rm box@one' coppice rm box@one
 		sb pause box; refused 'sandbox rm box' coppice rm box; sb rm box@one box@two box@same
-		refused 'no checkpoint' sb rollback box@one`)
+		refused 'no checkpoint' sb rollback box@one; refused 'sandbox rm box' coppice rm %s
+		sb resume box; sb checkpoint box again; sb rm box@again; sb checkpoint box again; sb rm box@again
+		sb set box --session-limit 1h`, m.status("box").MachineDisk)
+	deadline := m.status("box").Deadline
 
 	t.Log("a try is kept only if it succeeds")
 	require.Equal(t, "4 4\n4 4", m.sh(`sb try box -- sh -c "$(set_to 4)" < /dev/null; state
 		refused 'rolled back' sb try box -- sh -c "$(set_to 5); exit 3" < /dev/null; state`))
+	require.Equal(t, deadline, m.status("box").Deadline)
+	require.Equal(t, "4", m.sh(`begin; refused 'another try' sb fork box child; sb pause box; ! wait $! || false
+		sb fork box child; x child cat /run/file; sb rm child`))
 	require.Equal(t, "4 4", m.sh(`begin; refused 'another try' sb try box -- true; kill $!
 		while coppice sandbox status box | grep -q Checkpoints; do sleep 0.1; done; state`))
 	require.Equal(t, "1", // Each checkpoint has this field, and the disk does not.

@@ -316,7 +316,7 @@ func TestAGuestThatWrecksItselfKeepsItsAgentAndResumes(t *testing.T) {
 	m.sh("sb stop box")
 	holder := must(attach.OpenImage(t.Context(), s.Client, machineDisk))
 	time.AfterFunc(time.Second, func() { _ = holder.Close() })
-	m.sh("sb start box; coppice rm %s; refused 'create another sandbox' sb pause box; x box true; sb rm box",
+	m.sh("sb start box; coppice rm --force %s; refused 'create another sandbox' sb pause box; x box true; sb rm box",
 		machineDisk)
 }
 

@@ -1,9 +1,11 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 
 	"connectrpc.com/connect"
 	"github.com/spf13/cobra"
@@ -11,6 +13,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/protocol/result"
+	"github.com/coppicefs/coppice/internal/server/sandbox"
 )
 
 // sandboxRefArg is a sandbox, or one of its checkpoints.
@@ -80,15 +83,36 @@ func (a *app) sandboxOn(ctx context.Context, ref engine.Ref) *coppicev1.Sandbox 
 	return found.GetSandbox()
 }
 
-// refuseSandboxsOwn keeps 'coppice rm' from taking, without a word, what a sandbox's memory goes with.
+// refuseSandboxsOwn keeps 'coppice rm' from taking, without a word, what a sandbox or a template depends on.
 func (a *app) refuseSandboxsOwn(ctx context.Context, text string) error {
 	ref, _ := engine.ParseRef(text)
-	s := a.sandboxOn(ctx, ref)
-	hasMemory := s.GetState() == "running" || s.GetState() == "paused" || len(s.GetCheckpoints()) > 0
-	if ref.Checkpoint == "" && hasMemory || slices.Contains(s.GetCheckpoints(), ref.Checkpoint) {
+	refusal := func(kind, name, toRemove string) error {
 		return connect.NewError(connect.CodeFailedPrecondition, fmt.Errorf(
-			"%s belongs to the sandbox %s, which would lose its memory; use 'coppice sandbox rm %[1]s', or pass --force",
-			text, ref.Disk))
+			"%s belongs to the %s %s, which would lose its memory; use 'coppice %[2]s rm %[4]s', or pass --force",
+			text, kind, name, toRemove))
+	}
+	root := ref.Disk
+	if ref.Checkpoint == "" && strings.Contains(ref.Disk, "-vm-") {
+		disk, _ := a.client.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: ref.Disk}) // The removal reports any error.
+		root = cmp.Or(disk.GetDisk().GetLabels()[sandbox.OwnLabel], root)
+	}
+	s := a.sandboxOn(ctx, engine.Ref{Disk: root})
+	hasMemory := s.GetState() == "running" || s.GetState() == "paused" || len(s.GetCheckpoints()) > 0
+	switch {
+	case slices.Contains(s.GetCheckpoints(), ref.Checkpoint):
+		return refusal("sandbox", root, text)
+	case ref.Checkpoint != "":
+		return nil
+	case hasMemory || s.GetMachineDisk() == ref.Disk:
+		return refusal("sandbox", root, root)
+	case !strings.HasPrefix(root, sandbox.TemplatePrefix):
+		return nil
+	}
+	templates, _ := a.client.ListTemplates(ctx, &coppicev1.ListTemplatesRequest{})
+	for _, t := range templates.GetTemplates() {
+		if t.GetDisk() == root {
+			return refusal("template", t.GetName(), t.GetName())
+		}
 	}
 	return nil
 }

@@ -90,7 +90,7 @@ func (a *app) createTemplate(ctx context.Context, name string, source *templateS
 	if err == nil {
 		return nil, connect.NewError(connect.CodeAlreadyExists, fmt.Errorf("the template %q already exists", name))
 	}
-	if connect.CodeOf(err) != connect.CodeNotFound {
+	if connect.CodeOf(err) == connect.CodeInvalidArgument {
 		return nil, err
 	}
 	if source.sandbox == "" {

@@ -51,6 +51,11 @@ public.kill()
 token = box.traffic_access_token
 assert get(box, {"E2b-Traffic-Access-Token": token}) == b"hello"
 
+envd = box.get_host(49983)
+by_name = {"Host": envd, "X-Access-Token": box._envd_access_token}
+address = f"http://127.0.0.1:{envd.split(':')[1]}/files?path=server.py"
+assert urllib.request.urlopen(urllib.request.Request(address, headers=by_name)).read() == SERVER.encode()
+
 host = box.get_host(8000)
 with socket.create_connection(("127.0.0.1", int(host.split(":")[1]))) as connection:
     headers = f"Host: {host}\r\nE2b-Traffic-Access-Token: {token}\r\nConnection: Upgrade\r\nUpgrade: websocket"

@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"os"
 	"path/filepath"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -46,4 +47,20 @@ func TestAnArchiveThatIsCutOffLeavesTheOldFile(t *testing.T) {
 	require.Equal(t, "old", string(content))
 	entries, _ := os.ReadDir(dir)
 	require.Len(t, entries, 1)
+}
+
+func TestACopyKeepsHardLinksAndNeverReplacesAPipe(t *testing.T) {
+	dir := t.TempDir()
+	source, target, same, pipe := dir+"/source", dir+"/target", dir+"/same", dir+"/pipe"
+	require.NoError(t, os.WriteFile(source, []byte("new"), 0o644))
+	require.NoError(t, os.WriteFile(target, []byte("old and long"), 0o644))
+	require.NoError(t, os.Link(target, same))
+	require.NoError(t, syscall.Mkfifo(pipe, 0o644))
+	var archive bytes.Buffer
+	require.NoError(t, Pack(&archive, source))
+
+	require.ErrorContains(t, Unpack(bytes.NewReader(archive.Bytes()), pipe, nil), "a pipe")
+	require.NoError(t, Unpack(&archive, target, nil))
+	content, _ := os.ReadFile(same)
+	require.Equal(t, "new", string(content))
 }

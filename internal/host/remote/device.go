@@ -159,6 +159,14 @@ func (d *Device) awaitRoom(call func() error) error {
 	return err
 }
 
+// WaitingForRoom returns the refusal that a change is waiting out, or nil.
+func (d *Device) WaitingForRoom() error {
+	if refusal := d.noRoom.Load(); refusal != nil {
+		return *refusal
+	}
+	return nil
+}
+
 // Close makes the writes durable and ends the session.
 func (d *Device) Close() error { return d.bounded(d.session.Close) }
 

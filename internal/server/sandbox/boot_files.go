@@ -19,7 +19,7 @@ func (b *box) receiveBootFiles(ctx context.Context, stream *createStream) error 
 		Name:   b.machineDisk(),
 		Kind:   string(engine.KindBlock),
 		Size:   memoryAt + b.settings().GetMemory(),
-		Labels: map[string]string{ownLabel: b.name},
+		Labels: map[string]string{OwnLabel: b.name},
 	}); err != nil {
 		return err
 	}

@@ -36,10 +36,19 @@ func (h service) CheckpointSandbox(
 
 // keepCheckpoint checkpoints a running or paused sandbox. It makes another change to the record in the same step.
 func (b *box) keepCheckpoint(ctx context.Context, s *session, name string, also func(*record.Record)) error {
-	keep := func(snapshot *record.Snapshot) error { return b.nameSnapshot(ctx, snapshot, name, also) }
+	if err := b.requireNoTry(ctx, s); err != nil {
+		return err
+	}
+	keep := func(snapshot *record.Snapshot) error {
+		b.dropCheckpoints(snapshot.GetCheckpoint()) // One that was removed while in use may still have the name.
+		return b.nameSnapshot(ctx, snapshot, name, also)
+	}
 	switch {
 	case b.rec.GetCheckpoints()[name] != nil:
 		return failure(connect.CodeAlreadyExists, "%s already has a checkpoint %s", b.name, name)
+	case name == b.rec.GetSnapshot().GetCheckpoint() || s != nil && name == s.mappedCheckpoint:
+		return refused("%s is using memory that was stored as %s, so that name is free only after its next pause",
+			b.name, name)
 	case len(b.rec.GetCheckpoints()) >= maxCheckpoints:
 		return failure(connect.CodeResourceExhausted, "a sandbox has at most %d checkpoints", maxCheckpoints)
 	case b.state() == statePaused:
@@ -145,6 +154,7 @@ func (b *box) rollBack(ctx context.Context, s *session, name, why string) (saved
 	if err := b.verifyKept(ctx, snapshot); err != nil {
 		return "", err
 	}
+	deadline := b.rec.GetSandbox().GetDeadline()
 	if s != nil {
 		s.logFailure(s.callAgent(guest.Request{Freeze: s.wakeID})) // This puts its last writes in what is saved.
 	}
@@ -170,10 +180,18 @@ func (b *box) rollBack(ctx context.Context, s *session, name, why string) (saved
 		return "", err
 	}
 	b.dropCheckpoints(name)
-	if s != nil {
-		err = b.launch(ctx)
+	if s != nil { // If this fails, the sandbox stays paused, and its next call says why.
+		b.logFailure(b.resumeUntil(ctx, deadline))
 	}
-	return b.name + "@" + undone.GetSaved().GetName(), err
+	return b.name + "@" + undone.GetSaved().GetName(), nil
+}
+
+// resumeUntil resumes a sandbox without giving it a new session limit.
+func (b *box) resumeUntil(ctx context.Context, deadline *timestamppb.Timestamp) error {
+	if err := b.launch(ctx); err != nil || deadline == nil {
+		return err
+	}
+	return b.h.session(b.key).update(func(rec *record.Record) { rec.Sandbox.Deadline = deadline })
 }
 
 func (h service) RemoveSandboxCheckpoint(
@@ -206,7 +224,7 @@ func (b *box) forgetCheckpoint(ctx context.Context, s *session, name string) err
 	}
 	for _, disk := range []string{b.name, b.machineDisk()} {
 		_, err := b.store.Update(ctx,
-			&coppicev1.UpdateRequest{Ref: disk + "@" + name, Labels: map[string]string{ownLabel: b.name}})
+			&coppicev1.UpdateRequest{Ref: disk + "@" + name, Labels: map[string]string{OwnLabel: b.name}})
 		b.logFailure(ignoreCode(connect.CodeNotFound, err))
 	}
 	b.forgetWorkspaces(ctx, named)

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"errors"
 	"math"
 	"slices"
 	"strings"
@@ -64,7 +65,7 @@ func (h *Host) runCommand(ctx context.Context, r *coppicev1.ExecRequest, stream 
 		defer time.AfterFunc(max(command.Timeout, command.Timeout+agentTimeout), func() { call.cancel(late) }).Stop()
 	}
 	exit, err := call.followCommand(started, stream)
-	if err != nil && !command.Background {
+	if err != nil && !command.Background && !errors.Is(err, errNoRoom) {
 		_ = call.Close()
 		s.kill(command.ID)
 	}
@@ -132,7 +133,7 @@ func (c *guestCall) startCommand(command guest.Command, hasInput bool) (started 
 	ctx, cancel := c.session.withAgentTimeout()
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { _ = c.Close() })()
-	if !hasInput {
+	if !hasInput && command.Terminal == nil {
 		_ = c.Send(guest.KindInput, nil) // If this fails, so does the wait.
 	}
 	payload, err := awaitStart(ctx, c.Conn)

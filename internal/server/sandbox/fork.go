@@ -98,6 +98,9 @@ func (b *box) fork(ctx context.Context, plan forkPlan, finish func([]*box) error
 
 // captureToFork gives a plan its snapshot and its workspaces' branches, which the caller must pass on to fork.
 func (b *box) captureToFork(ctx context.Context, s *session, plan *forkPlan) error {
+	if err := b.requireNoTry(ctx, s); err != nil {
+		return err
+	}
 	take := func(snapshot *record.Snapshot) error {
 		plan.snapshot = snapshot
 		return b.branchWorkspaces(ctx, plan)
@@ -123,7 +126,7 @@ func (b *box) captureToFork(ctx context.Context, s *session, plan *forkPlan) err
 // inherit gives a forked child its own branch of the parent's snapshot, and the parent's secrets.
 func (b *box) inherit(ctx context.Context, machine string, parents *record.Snapshot, secrets []egress.Secret) error {
 	if _, err := b.store.CreateBranch(ctx, &coppicev1.CreateBranchRequest{
-		Source: machine, Name: b.machineDisk(), Labels: map[string]string{ownLabel: b.name},
+		Source: machine, Name: b.machineDisk(), Labels: map[string]string{OwnLabel: b.name},
 	}); err != nil {
 		return err
 	}

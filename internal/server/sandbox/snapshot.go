@@ -22,8 +22,8 @@ import (
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/vmm"
 )
 
-// ownLabel is on the checkpoints and the machine disks that a host makes. Its value is the sandbox's name.
-const ownLabel = "coppice.sandbox"
+// OwnLabel is on the checkpoints and the machine disks that a host makes. Its value is the sandbox's name.
+const OwnLabel = "coppice.sandbox"
 
 const captureTimeout = 10 * time.Minute
 
@@ -105,7 +105,7 @@ func (s *session) resumeAfterCapture() {
 
 func (b *box) checkpoint(ctx context.Context, disk, name string) (*timestamppb.Timestamp, error) {
 	made, err := b.store.CreateCheckpoint(ctx, &coppicev1.CreateCheckpointRequest{
-		Disk: disk, Name: name, Message: "goes with a sandbox's memory", Labels: map[string]string{ownLabel: b.name},
+		Disk: disk, Name: name, Message: "goes with a sandbox's memory", Labels: map[string]string{OwnLabel: b.name},
 	})
 	return made.GetCheckpoint().GetCreated(), err
 }
@@ -178,7 +178,7 @@ func (b *box) dropCheckpoints(keep string) {
 	for _, disk := range []string{b.name, b.machineDisk()} {
 		all, _ := b.store.ListCheckpoints(context.Background(), &coppicev1.ListCheckpointsRequest{Disk: disk})
 		for _, c := range all.GetCheckpoints() {
-			if c.GetLabels()[ownLabel] == b.name && c.GetName() != keep && !c.GetGood() && !c.GetImage() {
+			if c.GetLabels()[OwnLabel] == b.name && c.GetName() != keep && !c.GetGood() && !c.GetImage() {
 				request := &coppicev1.RemoveRequest{Ref: disk + "@" + c.GetName(), Purge: true, NoWait: true}
 				// With nothing to keep, no VM has its memory mapped, but one whose host died may still hold a lease.
 				request.Force = keep == "" && disk == b.machineDisk()
@@ -196,6 +196,9 @@ func (b *box) forgetMemory(ctx context.Context) error {
 
 // coldStart says how to start a paused sandbox without its memory.
 func (b *box) coldStart() string {
+	if b.isTemplate() {
+		return "Remove the template " + b.rec.GetTemplateName() + ", and create it again"
+	}
 	return fmt.Sprintf("To boot from its files and lose its processes, "+
 		"run 'coppice sandbox stop %[1]s' and 'coppice sandbox start %[1]s'", b.name)
 }

@@ -16,7 +16,8 @@ import (
 
 // A template is a fork that stays paused. Its record and its disks are those of a sandbox.
 
-const templatePrefix = "template-"
+// TemplatePrefix begins the name of each template's root disk.
+const TemplatePrefix = "template-"
 
 var templateName = regexp.MustCompile(`^[\w.:-]{1,128}$`)
 
@@ -26,10 +27,10 @@ func templateDisk(name string) (string, error) {
 		return "", invalid(`%.80q is not a template's name: use 1 to 128 letters, digits and characters of "._:-"`,
 			name)
 	}
-	disk := templatePrefix + name
+	disk := TemplatePrefix + name
 	if engine.CheckName(disk) != nil {
 		digest := sha256.Sum256([]byte(name))
-		disk = templatePrefix + hex.EncodeToString(digest[:12])
+		disk = TemplatePrefix + hex.EncodeToString(digest[:12])
 	}
 	return disk, nil
 }

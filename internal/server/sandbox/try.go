@@ -1,10 +1,8 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"fmt"
 
 	"connectrpc.com/connect"
 
@@ -27,9 +25,6 @@ func (h service) beginTry(ctx context.Context, name string) (checkpoint string, 
 			s = h.session(b.key)
 			b = s.box
 		}
-		if s != nil && b.rec.GetTryCheckpoint() != "" {
-			return refused("%s is in another try", name)
-		}
 		return b.keepCheckpoint(ctx, s, checkpoint, func(rec *record.Record) { rec.TryCheckpoint = checkpoint })
 	})
 	return checkpoint, err
@@ -46,8 +41,8 @@ func (h *Host) endTry(ctx context.Context, name, checkpoint string, exit *coppic
 	defer unlock()
 	s := h.session(k)
 	if s == nil || s.endIfDead() || s.rec.GetTryCheckpoint() != checkpoint {
-		return fmt.Errorf("the try was interrupted, so %s is rolled back by the time that it next runs: %w",
-			name, cmp.Or(failed, failure(connect.CodeAborted, "its session has ended")))
+		return failure(connect.CodeAborted,
+			"the try was interrupted, since the session of %s has ended; it is rolled back before it next runs", name)
 	}
 	if failed == nil && exit.GetStatus() == 0 {
 		return s.forgetTry(ctx, s)
@@ -66,6 +61,14 @@ func (b *box) forgetTry(ctx context.Context, s *session) error {
 		return nil
 	}
 	return b.forgetCheckpoint(ctx, s, b.rec.GetTryCheckpoint())
+}
+
+// requireNoTry comes before a sandbox's state is copied, so that no copy keeps what a try may yet undo.
+func (b *box) requireNoTry(ctx context.Context, s *session) error {
+	if s != nil && b.rec.GetTryCheckpoint() != "" {
+		return refused("%s is in another try; wait for that to end", b.name)
+	}
+	return b.undoUnfinishedTry(ctx)
 }
 
 // undoUnfinishedTry rolls back a sandbox that is not running, if a try was interrupted.

@@ -2,9 +2,11 @@ package sandbox
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
+	"connectrpc.com/connect"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -19,6 +21,8 @@ const (
 	watchInterval = 250 * time.Millisecond
 	// endRetry is how long to wait after failing to end a session for idleness or its limit, before trying again.
 	endRetry = time.Minute
+	// roomTimeout is how long calls wait while the root disk has no room. The guest itself waits longer.
+	roomTimeout = 5 * time.Second
 )
 
 // These are the ways in which a session can be ended.
@@ -27,10 +31,17 @@ const actionPause, actionStop, actionRemove = "pause", "stop", "remove"
 // watch ends the session when its VM or its disk dies, or its time is up.
 func (s *session) watch() {
 	var failedAt time.Time
+	hadRoomAt := time.Now()
 	for tick := time.Tick(watchInterval); s.alive.Err() == nil; {
 		select {
 		case <-tick:
 		case <-s.vm.Process().Ended():
+		}
+		if refusal := s.root.WaitingForRoom(); refusal == nil {
+			hadRoomAt = time.Now()
+		} else if time.Since(hadRoomAt) > roomTimeout {
+			s.failCallsForRoom(refusal)
+			hadRoomAt = time.Now()
 		}
 		if _, why := s.reasonToEnd(); s.causeOfDeath() == "" && (why == "" || time.Since(failedAt) < endRetry) {
 			continue
@@ -44,6 +55,23 @@ func (s *session) watch() {
 			failedAt = time.Now()
 		}
 		unlock()
+	}
+}
+
+var errNoRoom = errors.New("its root disk is waiting for room")
+
+// failCallsForRoom tells the callers that are waiting for a guest why it is stuck. Their commands go on.
+func (s *session) failCallsForRoom(refusal error) {
+	s.log.Warn("the root disk is waiting for room", "cause", refusal)
+	cause := failure(connect.CodeResourceExhausted,
+		"%s is stuck, since %w: %w. Its commands go on if room is made within a minute, and otherwise its VM dies",
+		s.name, errNoRoom, refusal)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for call := range s.calls {
+		if !call.passive {
+			call.cancel(cause)
+		}
 	}
 }
 

@@ -41,7 +41,7 @@ func (b *box) checkpointOpenFiles(
 	}
 	return b.checkpointWorkspace(ctx, &coppicev1.CreateCheckpointRequest{
 		Disk: w.GetRef(), Name: name, Message: "keeps the open files of the sandbox " + b.name,
-		Labels: map[string]string{ownLabel: b.rec.GetId()},
+		Labels: map[string]string{OwnLabel: b.rec.GetId()},
 	}, saved)
 }
 
@@ -52,7 +52,7 @@ func (b *box) dropWorkspaceCheckpoints(keep string) {
 		all, _ := b.store.ListCheckpoints(ctx, &coppicev1.ListCheckpointsRequest{Disk: w.GetRef()})
 		for _, c := range all.GetCheckpoints() {
 			isWanted := c.GetName() == keep || c.GetGood() || c.GetImage() || c.GetExpires() == nil
-			if c.GetLabels()[ownLabel] == b.rec.GetId() && !isWanted {
+			if c.GetLabels()[OwnLabel] == b.rec.GetId() && !isWanted {
 				_ = b.purgeCheckpoint(ctx, w.GetRef(), c.GetName()) // One that is in use stays until the next call.
 			}
 		}

@@ -165,6 +165,9 @@ func (a account) write(content io.Reader, path string, r guest.FileRequest) erro
 	if r.Archive {
 		return tarcopy.Unpack(content, path, &tarcopy.Owner{UID: int(a.Uid), GID: int(a.Gid)})
 	}
+	if target, isDangling := danglingTarget(path); isDangling {
+		return a.write(content, target, r)
+	}
 	err := a.create(content, path)
 	if errors.Is(err, fs.ErrExist) {
 		err = overwrite(content, path)
@@ -173,6 +176,19 @@ func (a account) write(content io.Reader, path string, r guest.FileRequest) erro
 		return err
 	}
 	return replaceAttributes(path, r.AttributePrefix, r.Attributes)
+}
+
+// danglingTarget returns what a symbolic link leads to, if that does not exist.
+func danglingTarget(path string) (string, bool) {
+	target, err := os.Readlink(path)
+	if _, statErr := os.Stat(path); err != nil || !errors.Is(statErr, fs.ErrNotExist) {
+		return "", false
+	}
+	if filepath.IsAbs(target) {
+		return target, true
+	}
+	dir, err := filepath.EvalSymlinks(filepath.Dir(path))
+	return filepath.Join(dir, target), err == nil
 }
 
 // create writes a new file, and removes it again if it does not get all of its content.

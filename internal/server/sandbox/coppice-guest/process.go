@@ -155,12 +155,16 @@ func closeAll(files [3]*os.File) {
 }
 
 // copyInput copies input to the process until the input ends. If that was cut off it leaves stdin open, so that the
-// process never mistakes part of its input for the whole. A terminal stays open too.
+// process never mistakes part of its input for the whole.
 func (p *process) copyInput(input io.Reader, keepOpen bool) error {
 	if _, err := io.Copy(struct{ io.Writer }{p.input}, input); err != nil {
 		return err
 	}
-	if !keepOpen && p.Terminal == nil {
+	switch {
+	case keepOpen:
+	case p.Terminal != nil:
+		_, _ = p.input.WriteString("\x04\x04") // The first Ctrl-D may only end a line.
+	default:
 		_ = p.input.Close() // It may have been closed already.
 	}
 	return nil

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 
 	"github.com/fsnotify/fsnotify"
@@ -72,6 +73,15 @@ func (w *watch) addTree(dir string, found func(path string) error) error {
 	})
 }
 
+// dropTree stops watching a directory that has been renamed, and those beneath it, which would report their old paths.
+func (w *watch) dropTree(dir string) {
+	for _, path := range w.WatchList() {
+		if path == dir || strings.HasPrefix(path, dir+"/") {
+			_ = w.Remove(path) // It may have been removed.
+		}
+	}
+}
+
 var eventKinds = map[fsnotify.Op]string{
 	fsnotify.Create: "create", fsnotify.Write: "write", fsnotify.Remove: "remove", fsnotify.Rename: "rename",
 	fsnotify.Chmod: "chmod",
@@ -83,6 +93,9 @@ func (w *watch) handle(event fsnotify.Event) error {
 	}
 	if event.Name == w.root && event.Op&(fsnotify.Remove|fsnotify.Rename) != 0 {
 		return refuse(syscall.ENOENT, "%s has been removed or renamed", w.root)
+	}
+	if event.Has(fsnotify.Rename) {
+		w.dropTree(event.Name)
 	}
 	if !w.recursive || !event.Has(fsnotify.Create) {
 		return nil
