@@ -37,7 +37,8 @@ type NewObject struct {
 	Lock  ObjectLock
 	// If, when it is set, is called with the key's latest version, and may refuse the change.
 	If Condition
-	// KeepLinks gives the content to every name of the file that it replaces. Otherwise the other names keep the old.
+	// KeepLinks gives the content to every name of the file that it replaces, and keeps that file's extended
+	// attributes. Otherwise the other names keep the old content.
 	KeepLinks bool
 }
 

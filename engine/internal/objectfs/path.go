@@ -187,6 +187,11 @@ func (t *Txn) install(l location, c content, kept vfs.Ino) error {
 	if err := t.fs.PutAccessACL(file, access.acl); err != nil {
 		return err
 	}
+	if c.keepLinks && l.entry.Type == syscall.S_IFREG {
+		if err := t.fs.CopyXattrs(l.entry.Ino, file); err != nil {
+			return err
+		}
+	}
 	return t.fill(file, c, kept, nil)
 }
 

@@ -148,7 +148,34 @@ func (t *Txn) replaceInlineXattr(n *Inode, name string, value []byte) error {
 	return n.countXattr(name)
 }
 
+// CopyXattrs gives a new file the attributes of the one that it replaces. It leaves out the ACL and the flags, which
+// have rules of their own, and the capabilities, which a change of content drops.
+func (t *Txn) CopyXattrs(from Ino, to *Inode) error {
+	var items []tree.Item
+	err := t.scanKind(from, fskey.Xattr, func(item tree.Item) bool {
+		items = append(items, item)
+		return true
+	})
+	if err != nil {
+		return err
+	}
+	for _, item := range items {
+		name := string(fskey.Suffix(item.Key))
+		if name == vfs.AccessACL || name == vfs.FlagsXattr || name == capabilityXattr {
+			continue
+		}
+		if err := to.countXattr(name); err != nil {
+			return err
+		}
+		item.Key = fskey.Named(to.Ino, fskey.Xattr, name)
+		t.Batch.Put(item)
+	}
+	return nil
+}
+
+const capabilityXattr = "security.capability"
+
 // dropCapabilities takes file capabilities from a program whose content or owner changes.
 func (t *Txn) dropCapabilities(n *Inode) error {
-	return t.replaceInlineXattr(n, "security.capability", nil)
+	return t.replaceInlineXattr(n, capabilityXattr, nil)
 }

@@ -100,6 +100,25 @@ func TestAWriteReachesEveryNameOfAHardLinkedFileOrNone(t *testing.T) {
 	require.Empty(t, must(w.engine.Check(t.Context(), engine.CheckOptions{})).Damage)
 }
 
+func TestAWriteKeepsAFilesExtendedAttributesButNotItsCapabilities(t *testing.T) {
+	w := serveWork(t)
+	require.NoError(t, w.write("file", "first", true))
+	kept := map[string]string{"user.short": "yes", "user.long": strings.Repeat("long", 10_000)}
+	file := must(w.mount.Resolve("file")).Ino
+	for name, value := range kept {
+		require.NoError(t, w.mount.SetXattr(file, name, []byte(value), engine.XattrAny))
+	}
+	require.NoError(t, w.mount.SetXattr(file, "security.capability", []byte("all"), engine.XattrAny))
+
+	require.NoError(t, w.write("file", "second", true))
+	file, got := must(w.mount.Resolve("file")).Ino, map[string]string{}
+	for _, name := range must(w.mount.Xattrs(file)) {
+		got[name] = string(must(w.mount.Xattr(file, name)))
+	}
+	require.Equal(t, kept, got)
+	require.Empty(t, must(w.engine.Check(t.Context(), engine.CheckOptions{})).Damage)
+}
+
 func TestASearchKeepsWithinItsLimits(t *testing.T) {
 	w := serveWork(t)
 	require.NoError(t, w.write("many", strings.Repeat("needle\n", 1001), true))
