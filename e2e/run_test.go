@@ -57,6 +57,8 @@ func TestABranchsTokenRunsWhereItsOriginWasWhenItWasBranched(t *testing.T) {
 func TestTheLastRunAtADirectoryRemovesWhatWasMadeForIt(t *testing.T) {
 	s := serving(t)
 	s.sh("echo branch > work/file; coppice branch work other; mkdir kept")
+	s.sh("coppice run other --at work/made/deep -- test -e file")
+	require.Equal(t, "file", s.sh("ls work"), "the same holds inside a mount")
 	hold := func(name string) func() int {
 		_, wait := s.background(fmt.Sprintf(`exec coppice run other --at kept/made/deep -- sh -ec '
 			touch %[1]s-began; until [ -e %[1]s-end ]; do sleep 0.05; done; cat $PWD/file'`, s.path(name)))

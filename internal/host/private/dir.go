@@ -29,8 +29,9 @@ func ClaimDir(dir string) (release func(), err error) {
 	if err != nil {
 		return nil, err
 	}
-	isOnFUSE := holder != nil && strings.HasPrefix(holder.FSType, "fuse") // A lock would keep that mount busy.
-	for attempt := 0; attempt < claimAttempts && !isOnFUSE; attempt++ {
+	// A mount point is never removed, and a lock on it would keep its mount busy.
+	isMounted := holder != nil && holder.Mountpoint == dir && strings.HasPrefix(holder.FSType, "fuse")
+	for attempt := 0; attempt < claimAttempts && !isMounted; attempt++ {
 		if err := makeMarked(dir); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			break // Make says what is wrong.
 		}
