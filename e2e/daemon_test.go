@@ -167,6 +167,16 @@ func TestAStoppedServersMountHoldsUpNeitherItsParentNorAnUnmount(t *testing.T) {
 	s.sh("if mountpoint -q work; then false; fi")
 }
 
+// Such a call ends either when its patience does, or when the unused mount is closed.
+func TestACallThatWaitsForAKilledServerFailsAsLaterCallsDo(t *testing.T) {
+	t.Parallel()
+	s := serving(t, "--mount-patience", "4s")
+	s.sh("sync work")
+	s.Kill()
+	require.Regexp(t, "Input/output error|not connected", s.sh("sleep 2.5; ! cat work/unknown"))
+	s.start()
+}
+
 func TestAnAbandonedMountLeavesNoProcessAndStillGuardsItsFolder(t *testing.T) {
 	t.Parallel()
 	s := serving(t, "--mount-patience", "1s")

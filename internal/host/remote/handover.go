@@ -71,7 +71,7 @@ func (s *session) Unsynced() bool { return s.backlogBytes() > 0 }
 
 // Detach ends this process's use of the session, and tells no server. The lease stays until it expires, or until
 // another process resumes or ends it. Changes that are not durable may be lost, and Close then says so.
-func (s *session) Detach() { s.fail(errUnmounted) }
+func (s *session) Detach() { s.fail(errDetached) }
 
 // State is a session that has no change in its backlog. It may be read by a later release, so add fields, and change
 // none.

@@ -207,9 +207,13 @@ func (s *session) do(c *call) error {
 	}
 }
 
-var errUnmounted = errors.New("it was unmounted")
+var (
+	errUnmounted = errors.New("it was unmounted")
+	errDetached  = fmt.Errorf("%w without its server", errUnmounted)
+)
 
-// failure is the error of a session that has failed. It matches vfs.ErrStale only if no change was lost.
+// failure is the error of a session that has failed. Only if no change was lost does it match vfs.ErrStale, or for a
+// detached session vfs.ErrClosed, as later calls to its mount do.
 type failure struct {
 	cause error
 	lost  bool
@@ -223,7 +227,15 @@ func (f failure) Error() string {
 }
 
 func (f failure) Is(kind error) bool {
-	return !f.lost && kind == vfs.ErrStale || kind == errUnmounted && errors.Is(f.cause, errUnmounted)
+	switch {
+	case kind == errUnmounted:
+		return errors.Is(f.cause, errUnmounted)
+	case f.lost:
+		return false
+	case errors.Is(f.cause, errDetached):
+		return kind == vfs.ErrClosed
+	}
+	return kind == vfs.ErrStale
 }
 
 func (s *session) fail(cause error) {
@@ -245,7 +257,7 @@ func (s *session) Close() error {
 	s.fail(cmp.Or(err, errUnmounted))
 	s.tasks.Wait()
 	s.leaveHostCache()
-	if err := context.Cause(s.ended); !errors.Is(err, vfs.ErrStale) {
+	if err := context.Cause(s.ended); !errors.Is(err, vfs.ErrStale) && !errors.Is(err, vfs.ErrClosed) {
 		return err
 	}
 	return nil
