@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -35,8 +36,51 @@ func TestAWipedNodeRejoinsDuringAChangeOfVoters(t *testing.T) {
 	engine.ForClusterSeed(t, 851, runDelegatedHistory)
 }
 
-func runDelegatedHistory(t *testing.T, seed uint64) {
-	h := &delegatedHistory{t: t, cluster: engine.StartSimulation(t, seed, nil), rng: rand.New(rand.NewPCG(seed, 0))}
+func TestTheSimulationNoticesACheckpointThatSkipsTheDrain(t *testing.T) {
+	noticed := false
+	for seed := uint64(0); seed < 30 && !noticed; seed++ {
+		engine.ForClusterSeed(t, seed, func(t *testing.T, seed uint64) {
+			h, failures := newDelegatedHistory(t, seed), &failureRecorder{T: t}
+			h.t, h.save = failures, engine.CheckpointWithoutDrain
+			var running sync.WaitGroup
+			running.Go(h.run)
+			running.Wait()
+			noticed = failures.lacksChange.Load()
+		})
+	}
+	require.True(t, noticed, "no history showed a checkpoint that lacks a change")
+}
+
+const wrongCheckpoint = "a checkpoint differs from the model"
+
+// failureRecorder stands in for a test that is meant to fail.
+type failureRecorder struct {
+	*testing.T
+	lacksChange atomic.Bool
+}
+
+func (r *failureRecorder) Errorf(format string, args ...any) {
+	if strings.Contains(fmt.Sprintf(format, args...), wrongCheckpoint) {
+		r.lacksChange.Store(true)
+	}
+}
+
+func (*failureRecorder) FailNow() { runtime.Goexit() }
+
+func runDelegatedHistory(t *testing.T, seed uint64) { newDelegatedHistory(t, seed).run() }
+
+func newDelegatedHistory(t *testing.T, seed uint64) *delegatedHistory {
+	return &delegatedHistory{
+		t: t, cluster: engine.StartSimulation(t, seed, nil), rng: rand.New(rand.NewPCG(seed, 0)),
+		save: func(ctx context.Context, e *engine.Engine, disk, name string) error {
+			_, err := e.Checkpoint(ctx, disk, engine.CheckpointOptions{Name: name})
+			return err
+		},
+	}
+}
+
+func (h *delegatedHistory) run() {
+	t := h.t
 	must(h.cluster.Leader().Create(t.Context(), "a", engine.CreateOptions{}))
 	defer h.background.Wait()
 	h.settleOn(engine.NewModelTree())
@@ -48,12 +92,13 @@ func runDelegatedHistory(t *testing.T, seed uint64) {
 	h.cluster.CheckVoters()
 	require.Equal(t, h.model.Describe(), h.describe(""))
 	for _, saved := range h.checkpoints {
-		require.Equal(t, saved.model.Describe(), h.describe(saved.name), "checkpoint %s", saved.name)
+		require.Equal(t, saved.model.Describe(), h.describe(saved.name), "%s: %s", wrongCheckpoint, saved.name)
 	}
 }
 
 type delegatedHistory struct {
-	t          *testing.T
+	t          testing.TB
+	save       func(ctx context.Context, e *engine.Engine, disk, name string) error
 	cluster    *engine.Simulation
 	rng        *rand.Rand
 	background sync.WaitGroup
@@ -186,8 +231,7 @@ func (h *delegatedHistory) checkpoint() (name string) {
 	h.persist(func(e *engine.Engine) error {
 		h.serial++
 		name = fmt.Sprint("c", h.serial)
-		_, err := e.Checkpoint(h.t.Context(), "a", engine.CheckpointOptions{Name: name})
-		return err
+		return h.save(h.t.Context(), e, "a", name)
 	})
 	return name
 }

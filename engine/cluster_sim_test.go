@@ -18,6 +18,8 @@ import (
 	"github.com/anishathalye/porcupine"
 	"github.com/stretchr/testify/require"
 
+	"github.com/coppicefs/coppice/engine/internal/auth"
+	"github.com/coppicefs/coppice/engine/internal/catalog"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/replica"
 )
@@ -92,6 +94,25 @@ func (q ignoresMajority) Await(uint64) error                    { return q.Err()
 type trustsItself struct{ *replica.Term }
 
 func (q trustsItself) Confirm() error { return q.Err() }
+
+// CheckpointWithoutDrain is a broken checkpoint, which does not ask a delegated client for the changes that it holds.
+func CheckpointWithoutDrain(ctx context.Context, e *Engine, diskName, name string) error {
+	disk, err := e.catalog.LookUp(ctx, e.caller, Ref{Disk: diskName}, auth.MayWrite)
+	if err != nil {
+		return err
+	}
+	if err := disk.AwaitReplays(ctx); err != nil {
+		return err
+	}
+	return e.catalog.ChangeCheckpoints(ctx, e.caller, journal.UserData, disk, func(ch *catalog.Change) error {
+		source := disk.CopyInfo()
+		checkpoint := ch.Add(name, source)
+		checkpoint.Disk, checkpoint.Parent = source.GetId(), source.GetParent()
+		source.Parent = checkpoint.GetId()
+		ch.Put(source)
+		return nil
+	})
+}
 
 type quorumOf = func(*replica.Term) journal.Quorum
 
