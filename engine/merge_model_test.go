@@ -6,6 +6,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"path"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -342,17 +343,36 @@ func TestRandomMergesByLineDifferFromTheModelOnlyAtConflictsAndLinks(t *testing.
 				f.crash()
 			}
 			merged := pictureOf(f.files("a"))
+			for _, name := range pathsOfRenameConflicts(done) {
+				maps.DeleteFunc(merged, func(other string, _ pictured) bool { return inLine(name, other) })
+				maps.DeleteFunc(model.result, func(other string, _ modelNode) bool { return inLine(name, other) })
+			}
 			require.ElementsMatch(t, slices.Collect(maps.Keys(model.result)), slices.Collect(maps.Keys(merged)))
 			for name, is := range merged {
 				if is.modelNode != model.result[name] && !slices.Contains(model.conflicts, name) {
 					require.True(t, ours.isLinked(name) || theirs.isLinked(name), name)
-					require.True(t, merged.isLinked(name), name)
+					require.True(t, pictureOf(f.files("a")).isLinked(name), name)
 				}
 			}
 			require.Empty(t, f.damage())
 		})
 	}
 }
+
+var newPathInConflict = regexp.MustCompile(`has it at "([^"]*)"`)
+
+// pathsOfRenameConflicts returns the old and the new paths of each conflict over a rename.
+func pathsOfRenameConflicts(done Merge) (paths []string) {
+	for _, c := range done.Conflicts {
+		for _, match := range newPathInConflict.FindAllStringSubmatch(c.Why, -1) {
+			paths = append(paths, c.Path.String(), match[1])
+		}
+	}
+	return paths
+}
+
+// inLine reports whether two paths are the same, or one is under the other.
+func inLine(a, b string) bool { return a == b || below(a, b) || below(b, a) }
 
 // followRenames takes each edit of a file that the other side has renamed, and makes it that side's own edit at the new
 // path. It skips the files that a merge has reported as conflicts.
@@ -364,7 +384,9 @@ func (m *modelMerge) followRenames(renamer, editor picture, reported []string) {
 			continue
 		}
 		for name, renamed := range renamer {
-			if renamed.ino != was.ino {
+			isCopy := renamed.isFile() && renamed.data == was.data && m.base[name].mode == 0 &&
+				!renamer.hasInode(was.ino) && !m.base.hasInode(renamed.ino)
+			if renamed.ino != was.ino && !isCopy {
 				continue
 			}
 			if renamed.modelNode != was.modelNode {
@@ -384,6 +406,10 @@ func (p picture) blocks(name string) bool {
 		}
 	}
 	return p[name].mode != 0
+}
+
+func (p picture) hasInode(ino Ino) bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(p)), func(n pictured) bool { return n.ino == ino })
 }
 
 func (p picture) isLinked(name string) bool {

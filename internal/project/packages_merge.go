@@ -9,19 +9,11 @@ import (
 // adviseOnInstalls recognizes a directory of installed packages. If each side has installed something else there, no
 // resolver has checked the two sets together, and their files may even overlap. So the directory is one conflict.
 func adviseOnInstalls(at advice.Place, dir advice.Node) (a advice.Advice, recognized bool) {
-	var installed func(advice.Node) versions
-	switch {
-	case isPipSite(at.Name):
+	installed := installsIn(at.Name, dir)
+	if installed == nil && at.Name != "." && at.TheyChanged(isWheelMetadata) { // The root has more than packages.
 		installed = pipVersions
-	case at.Name == nodeModules:
-		installed = npmContents
-	case at.Name == "dpkg" && dir.Has("status"):
-		installed = dpkgVersions
-	case isPythonEnvironment(dir):
-		installed = environmentContents
-	case at.Name != "." && at.TheyChanged(isWheelMetadata): // The root has more than packages.
-		installed = pipVersions
-	default:
+	}
+	if installed == nil {
 		return a, false
 	}
 	if !at.BothChanged() {
@@ -34,6 +26,21 @@ func adviseOnInstalls(at advice.Place, dir advice.Node) (a advice.Advice, recogn
 		}
 	}
 	return a, true
+}
+
+// installsIn returns the function that lists a directory's packages, or nil if it is not known to have any.
+func installsIn(name string, dir advice.Node) func(advice.Node) versions {
+	switch {
+	case isPipSite(name):
+		return pipVersions
+	case name == nodeModules:
+		return npmContents
+	case name == "dpkg" && dir.Has("status"):
+		return dpkgVersions
+	case isPythonEnvironment(dir):
+		return environmentContents
+	}
+	return nil
 }
 
 func environmentContents(environment advice.Node) versions {

@@ -66,6 +66,17 @@ func adviseOnDirectory(at advice.Place) (a advice.Advice, recognized bool) {
 	return a, true
 }
 
+// Classify is part of advice.Advisor.
+func (Advisor) Classify(name string, n advice.Node) advice.Class {
+	switch {
+	case n.IsDir() && (isGitDir(n) || isDatabaseDir(n) || installsIn(name, n) != nil):
+		return advice.Unit
+	case isCache(name, n):
+		return advice.Cache
+	}
+	return advice.Ordinary
+}
+
 // cacheTag marks a directory of files that can be made again, such as cargo's target. See bford.info/cachedir.
 const cacheTag = "CACHEDIR.TAG"
 
@@ -127,7 +138,9 @@ func (Advisor) Group(dir advice.Place, name string) []string {
 	group, hasLog := []string{database}, database != name
 	for _, suffix := range logSuffixes {
 		group = append(group, database+suffix)
-		hasLog = hasLog || dir.Ours.Has(database+suffix) || dir.Theirs.Has(database+suffix)
+		for _, state := range []advice.Node{dir.Base, dir.Ours, dir.Theirs} {
+			hasLog = hasLog || state.Has(database+suffix)
+		}
 	}
 	if !hasLog || !isDatabaseFile(holder.Find(database)) {
 		return nil

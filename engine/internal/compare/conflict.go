@@ -5,6 +5,7 @@ import (
 	"maps"
 	"path"
 	"slices"
+	"strings"
 	"syscall"
 
 	"github.com/coppicefs/coppice/internal/errs"
@@ -68,32 +69,44 @@ func (m *merger) conflict(at position, why string) bool {
 	if choice := m.choiceAt(at.path); choice != "" {
 		c.Winner, m.chosen[choice] = m.At[choice], true
 	}
+	if at.base.exists() && (!sameKind(at.base, at.ours) || !sameKind(at.base, at.theirs)) {
+		m.vacated[len(m.Conflicts)] = at
+	}
 	m.Conflicts = append(m.Conflicts, c)
 	return c.Winner == Theirs
 }
 
-// explain says what keeps a file from being merged, if a user would expect it to be.
-func (m *merger) explain(at position) (string, error) {
-	switch {
-	case at.base.Type() != syscall.S_IFREG:
-		return "", nil
-	case !at.ours.exists():
-		return m.renameOf(at.base, m.Ours, m.OurName)
-	case !at.theirs.exists():
-		return m.renameOf(at.base, m.Theirs, m.TheirName)
-	case max(at.base.Size, at.ours.Size, at.theirs.Size) > MaxMergedSize:
-		return fmt.Sprintf("files over %d MiB are not merged by line", MaxMergedSize>>20), nil
+// explainSize says so if only its size keeps a file from being merged by line.
+func explainSize(at position) string {
+	isLarge := max(at.base.Size, at.ours.Size, at.theirs.Size) > MaxMergedSize
+	if at.base.Type() != syscall.S_IFREG || !at.ours.exists() || !at.theirs.exists() || !isLarge {
+		return ""
 	}
-	return "", nil
+	return fmt.Sprintf("files over %d MiB are not merged by line", MaxMergedSize>>20)
 }
 
-// renameOf says what a side has renamed a file of the base to, if it still has that very inode.
-func (m *merger) renameOf(file node, side *State, sideName string) (string, error) {
-	renamed, err := m.renamedIn(side, file)
-	if !renamed.exists() || err != nil {
-		return "", err
+// explainRenames adds to each conflict where a side has put what the base had at its path.
+func (m *merger) explainRenames() error {
+	for _, i := range slices.Sorted(maps.Keys(m.vacated)) {
+		at, c := m.vacated[i], &m.Conflicts[i]
+		for _, side := range []struct {
+			name    string
+			now     node
+			renames *renameFinder
+		}{{m.OurName, at.ours, m.ourRenames}, {m.TheirName, at.theirs, m.theirRenames}} {
+			if sameKind(at.base, side.now) {
+				continue
+			}
+			to, err := side.renames.find(at.base)
+			if err != nil {
+				return err
+			}
+			if to.exists() {
+				c.Why = strings.TrimPrefix(fmt.Sprintf("%s; %s has it at %.200q", c.Why, side.name, to.path), "; ")
+			}
+		}
 	}
-	return fmt.Sprintf("%s has it at %.200q", sideName, renamed.path), nil
+	return nil
 }
 
 func conflictAt(at position) Conflict {

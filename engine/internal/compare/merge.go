@@ -75,12 +75,14 @@ type merger struct {
 	removed   map[filesys.Dentry]PlannedChange
 	resolved  map[*Path]node // what we have at the paths of the base and of theirs
 
-	combined map[ino]*combination    // by their inode
-	groups   map[filesys.Dentry]bool // by our directory and first name; true if the group has been decided as one
-	chosen   map[string]bool         // the paths of Choices that have decided a conflict
+	combined map[ino]*combination // by their inode
+	groups   map[groupKey]bool    // true if the group has been decided as one
+	chosen   map[string]bool      // the paths of Choices that have decided a conflict
 
+	renameMemory
+	planAgain  bool // This plan has learned something that it needed earlier.
 	followed   []followedRename
-	unfollowed map[ino]bool     // by the base's inode, the files whose renames an earlier plan could not follow
+	vacated    map[int]position // by index, the conflicts at which some side has nothing of the base's kind
 	movedFiles map[ino]position // by their inode, the files of ours that only take its name
 
 	ourRoles, theirRoles roleFinder
@@ -89,14 +91,21 @@ type merger struct {
 
 // Plan works out a merge. It costs what the two sides have changed since the base.
 func (h Host) Plan(merge Merge) (*Plan, error) {
-	unfollowed := map[ino]bool{}
+	memory := renameMemory{
+		ourRenames: h.newRenameFinder(merge, merge.Ours), theirRenames: h.newRenameFinder(merge, merge.Theirs),
+		unfollowed: map[ino]bool{}, sharedBases: map[filesys.Dentry]node{},
+	}
 	for {
-		m := h.newMerger(merge, unfollowed)
+		m := h.newMerger(merge, memory)
 		if err := m.planPaths(); err != nil {
 			return nil, err
 		}
-		if !m.checkRenames() {
+		m.checkRenames()
+		if m.planAgain {
 			continue
+		}
+		if err := m.explainRenames(); err != nil {
+			return nil, err
 		}
 		if err := m.requireChoicesUsed(); err != nil {
 			return nil, err
@@ -105,9 +114,9 @@ func (h Host) Plan(merge Merge) (*Plan, error) {
 	}
 }
 
-func (h Host) newMerger(merge Merge, unfollowed map[ino]bool) *merger {
+func (h Host) newMerger(merge Merge, memory renameMemory) *merger {
 	return &merger{
-		Merge: merge, unfollowed: unfollowed, movedFiles: map[ino]position{},
+		Merge: merge, renameMemory: memory, vacated: map[int]position{}, movedFiles: map[ino]position{},
 		Plan: &Plan{
 			Host: h, detached: map[filesys.Dentry]ino{},
 			plannedOn: merge.Ours.Root, namesRead: map[filesys.Dentry]bool{}, inodesRead: map[ino]bool{},
@@ -117,7 +126,7 @@ func (h Host) newMerger(merge Merge, unfollowed map[ino]bool) *merger {
 		removed: map[filesys.Dentry]PlannedChange{}, resolved: map[*Path]node{},
 		ourRoles:   roleFinder{state: merge.Ours, advisor: h.Advisor},
 		theirRoles: roleFinder{state: merge.Theirs, advisor: h.Advisor},
-		combined:   map[ino]*combination{}, groups: map[filesys.Dentry]bool{}, chosen: map[string]bool{},
+		combined:   map[ino]*combination{}, groups: map[groupKey]bool{}, chosen: map[string]bool{},
 		theirChanges: &pair{Host: h, a: merge.Base, b: merge.Theirs},
 		ourChanges:   &pair{Host: h, a: merge.Base, b: merge.Ours},
 		sides:        &pair{Host: h, a: merge.Ours, b: merge.Theirs},
@@ -227,11 +236,23 @@ func (m *merger) decide(at position) (remains bool, err error) {
 		return m.resolveBothChanged(at)
 	}
 	advised, err := m.advise(at)
-	switch {
-	case err != nil:
+	if err != nil {
 		return false, err
-	case advised.Rule != advice.Usual:
+	}
+	if advised.Rule != advice.Usual {
 		return m.follow(at, advised)
+	}
+	if isVacated(at) && !m.WholeFiles {
+		if err := m.decideVacated(at); err != nil {
+			return false, err
+		}
+	}
+	return m.decideUsual(at, effect)
+}
+
+// decideUsual is decide for a position that the advisor has no rule for.
+func (m *merger) decideUsual(at position, effect bucketEffect) (remains bool, err error) {
+	switch {
 	case at.theirs.IsDir() && at.ours.IsDir():
 		return true, m.mergeDirs(at)
 	case at.theirs.IsDir() && !at.ours.exists() && (at.base.IsDir() || effect == importedFolder):
@@ -249,6 +270,9 @@ func (m *merger) decide(at position) (remains bool, err error) {
 
 // decideWhole plans a position as a unit: the result has all of ours there, or all of theirs.
 func (m *merger) decideWhole(at position) (remains bool, err error) {
+	if base, renamedByBoth := m.sharedBases[at.theirs.Dentry]; renamedByBoth {
+		at.base = base
+	}
 	theirsUnchanged, err := m.theirChanges.alike(at.base, at.theirs)
 	if err != nil {
 		return false, err
@@ -299,11 +323,7 @@ func (m *merger) resolveBothChanged(at position) (remains bool, err error) {
 		m.Agreed = true
 		return at.ours.exists(), nil
 	}
-	why, err := m.explain(at)
-	if err != nil {
-		return false, err
-	}
-	if theirsWins := m.conflict(at, why); !theirsWins {
+	if theirsWins := m.conflict(at, explainSize(at)); !theirsWins {
 		return at.ours.exists(), nil
 	}
 	return false, m.take(at)
@@ -412,12 +432,9 @@ func (m *merger) removeDir(dir position) (remains bool, err error) {
 		theirsWins := m.conflict(dir, "")
 		remains = !theirsWins
 	}
-	err = m.eachName(m.sides, dir.ours, node{}, func(name string) error {
-		at, err := m.enter(dir, nil, name)
-		if err != nil {
-			return err
-		}
-		stays, err := m.decide(at)
+	// The base's names count too, since we may have renamed what they have removed.
+	err = m.eachNameOfEither(dir, func(name string) error {
+		stays, err := m.decideInRemovedDir(dir, name)
 		remains = remains || stays
 		return err
 	})
@@ -425,4 +442,37 @@ func (m *merger) removeDir(dir position) (remains bool, err error) {
 		return remains, err
 	}
 	return false, m.remove(dir)
+}
+
+// eachNameOfEither visits the names that we have in a directory, and then those that only the base has there.
+func (m *merger) eachNameOfEither(dir position, visit func(name string) error) error {
+	if err := m.ourChanges.mark(); err != nil {
+		return err
+	}
+	if err := m.eachName(m.sides, dir.ours, node{}, visit); err != nil || m.WholeFiles {
+		return err
+	}
+	return m.eachName(m.ourChanges, dir.base, dir.ours, func(name string) error {
+		if ours, err := m.Ours.child(dir.ours, name); ours.exists() || err != nil {
+			return err
+		}
+		return visit(name)
+	})
+}
+
+// decideInRemovedDir plans a name in a directory that they have removed, and reports whether we keep anything there.
+func (m *merger) decideInRemovedDir(dir position, name string) (remains bool, err error) {
+	at, err := m.enter(dir, nil, name)
+	if err != nil {
+		return false, err
+	}
+	if m.ourChanges.identical(dir.base, dir.ours) && m.ourChanges.changedNames[dir.ours.Ino] == nil {
+		return m.decide(at) // We have changed no group here.
+	}
+	decided, err := m.decideGroup(dir, nil, name)
+	if decided || err != nil {
+		_, removed := m.detached[at.ours.Dentry]
+		return at.ours.exists() && !removed, err
+	}
+	return m.decide(at)
 }

@@ -209,6 +209,12 @@ func (m *merger) decideAsOne(why string, positions ...position) (taken bool, err
 	return true, nil
 }
 
+// groupKey is a group's directory and its first name.
+type groupKey struct {
+	dir  *Path
+	name string
+}
+
 // decideGroup plans a name together with those that belong with it, if both sides have changed any of them. It reports
 // whether the name needs nothing more.
 func (m *merger) decideGroup(dir position, in *resultDir, name string) (decided bool, err error) {
@@ -219,7 +225,7 @@ func (m *merger) decideGroup(dir position, in *resultDir, name string) (decided 
 	if err := m.adviceErr(); err != nil || names == nil {
 		return false, err
 	}
-	first := filesys.Dentry{Dir: dir.ours.Ino, Name: names[0]}
+	first := groupKey{dir.path, names[0]}
 	if decided, seen := m.groups[first]; seen {
 		return decided, nil
 	}

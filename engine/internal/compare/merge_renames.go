@@ -2,11 +2,20 @@ package compare
 
 import (
 	"syscall"
+
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 // This file merges a file that one side has renamed, or moved with its directory, and the other has changed. The
 // change goes to the new name. That is decided at the old name, before it is known what becomes of the new one. So each
 // such rename is checked at the end, and if it has not held, the merge is planned again with a conflict in its place.
+
+// renameMemory is what each plan of one merge leaves to the next.
+type renameMemory struct {
+	ourRenames, theirRenames *renameFinder
+	unfollowed               map[ino]bool            // by the base's inode, the files whose renames did not hold
+	sharedBases              map[filesys.Dentry]node // by their name, the base of each file that both renamed alike
+}
 
 // followedRename is a file that has its new name at a position.
 type followedRename struct {
@@ -14,9 +23,8 @@ type followedRename struct {
 	byTheirs bool
 }
 
-// followRename plans a file that only one side still has at a position. It reports false if that is a conflict.
+// followRename plans a file that only one side still has at a position, if the other has renamed it.
 func (m *merger) followRename(at position) (followed bool, err error) {
-	isPlain := func(n node) bool { return n.Type() == syscall.S_IFREG && n.Links == 1 }
 	switch {
 	case m.WholeFiles || !isPlain(at.base) || m.unfollowed[at.base.Ino]:
 		return false, nil
@@ -28,49 +36,51 @@ func (m *merger) followRename(at position) (followed bool, err error) {
 	return false, nil
 }
 
-// renamedIn returns what a side has made of a file of the base, if it still has that very inode, under one name.
-func (m *merger) renamedIn(side *State, file node) (node, error) {
-	now, err := m.Base.counterpart(file.Ino, side)
-	if now == 0 || err != nil {
-		return node{}, err
+func isPlain(n node) bool { return n.Type() == syscall.S_IFREG && n.Links == 1 }
+
+// canFollow reports whether a change to a file may be taken to its new name. The advisor's rules go by path, so they
+// would not see a change that arrives in this way, and it could mix two databases.
+func (m *merger) canFollow(was node, side *State, to rename) (bool, error) {
+	if !isPlain(was) || !isPlain(to.node) || to.ambiguous {
+		return false, nil
 	}
-	names, err := side.dentries(now)
-	if len(names) != 1 || err != nil {
-		return node{}, err
+	if group, err := m.groupOf(m.Base, was); group != nil || err != nil {
+		return false, err
 	}
-	renamed, err := side.at(names[0])
-	if err != nil {
-		return node{}, err
+	if group, err := m.groupOf(side, to.node); group != nil || err != nil {
+		return false, err
 	}
-	return side.withRealAttrs(renamed)
+	return m.isOrdinary(side, to.node)
 }
 
 // isFreeIn reports whether some states all have nothing at a path.
 func isFreeIn(at *Path, states ...*State) (bool, error) {
 	for _, s := range states {
-		if n, err := s.resolve(at, map[*Path]node{}); n.exists() || err != nil {
+		if n, err := s.nodeAt(at); n.exists() || err != nil {
 			return false, err
 		}
 	}
 	return true, nil
 }
 
-// destination returns the node to which one side has renamed a file, unless the base or the other side has used that
-// path for something else.
-func (m *merger) destination(file node, side, other *State) (node, error) {
-	renamed, err := m.renamedIn(side, file)
-	if !renamed.exists() || err != nil {
+// destination returns the node to which one side has renamed a file, if the other side's change can follow it there.
+func (m *merger) destination(file node, side *renameFinder, other *State) (node, error) {
+	to, err := side.find(file)
+	if err != nil {
 		return node{}, err
 	}
-	if free, err := isFreeIn(renamed.path, m.Base, other); !free || err != nil {
+	if can, err := m.canFollow(file, side.b, to); !can || err != nil {
 		return node{}, err
 	}
-	return renamed, nil
+	if free, err := isFreeIn(to.path, m.Base, other); !free || err != nil {
+		return node{}, err
+	}
+	return to.node, nil
 }
 
 // followOurRename applies their change to the file that we have renamed.
 func (m *merger) followOurRename(from position) (followed bool, err error) {
-	renamed, err := m.destination(from.base, m.Ours, m.Theirs)
+	renamed, err := m.destination(from.base, m.ourRenames, m.Theirs)
 	if !renamed.exists() || err != nil {
 		return false, err
 	}
@@ -91,19 +101,30 @@ func (m *merger) followOurRename(from position) (followed bool, err error) {
 	case onlyRenamed:
 		err = m.take(to)
 	default:
-		var c *combination
-		if c, err = m.combinationFor(to, from.path); c == nil || err != nil {
-			return false, err
-		}
-		err = m.takeCombination(to, c)
+		err = m.mergeIntoOurRename(from, to)
 	}
 	m.followed = append(m.followed, followedRename{to: to})
 	return true, err
 }
 
+// mergeIntoOurRename plans a file that we have renamed, and that both sides have changed.
+func (m *merger) mergeIntoOurRename(from, to position) error {
+	c, err := m.combinationFor(to, from.path)
+	if err != nil {
+		return err
+	}
+	if c != nil {
+		return m.takeCombination(to, c)
+	}
+	if theirsWins := m.conflict(from, ""); theirsWins {
+		return m.take(to)
+	}
+	return nil
+}
+
 // followTheirRename takes the old name from the file that we have changed, and leaves addFile to give it the new one.
 func (m *merger) followTheirRename(from position) (followed bool, err error) {
-	renamed, err := m.destination(from.base, m.Theirs, m.Ours)
+	renamed, err := m.destination(from.base, m.theirRenames, m.Ours)
 	if !renamed.exists() || err != nil {
 		return false, err
 	}
@@ -112,23 +133,31 @@ func (m *merger) followTheirRename(from position) (followed bool, err error) {
 	if err == nil && !keepOurs {
 		keepOurs, err = m.sides.alike(to.ours, to.theirs)
 	}
+	if err == nil && !keepOurs {
+		keepOurs, err = m.mergeIntoTheirRename(from, to)
+	}
 	if err != nil {
 		return false, err
 	}
 	if keepOurs {
 		m.movedFiles[renamed.Ino], m.used[from.ours.Ino] = to, true
-	} else {
-		c, err := m.combinationFor(to, from.path)
-		if c == nil || err != nil {
-			return false, err
-		}
-		if err := m.keepCombination(renamed, c); err != nil {
-			return false, err
-		}
 	}
 	m.noteTimeStep(to)
 	m.followed = append(m.followed, followedRename{to: to, byTheirs: true})
 	return true, m.remove(from)
+}
+
+// mergeIntoTheirRename plans the content of a file that they have renamed, and that both sides have changed.
+func (m *merger) mergeIntoTheirRename(from, to position) (keepOurs bool, err error) {
+	c, err := m.combinationFor(to, from.path)
+	if err != nil {
+		return false, err
+	}
+	if c != nil {
+		return false, m.keepCombination(to.theirs, c)
+	}
+	theirsWins := m.conflict(from, "")
+	return !theirsWins, nil
 }
 
 // moveFile plans to give a file of ours, as it is, the name at a position.
@@ -149,18 +178,15 @@ func (m *merger) moveFile(moved, at position) (err error) {
 	return err
 }
 
-// checkRenames reports whether the plan keeps the new name of each rename that it has followed. It adds the others to
-// unfollowed.
-func (m *merger) checkRenames() (allHeld bool) {
-	allHeld = true
+// checkRenames asks for another plan unless this one keeps the new name of each rename that it has followed.
+func (m *merger) checkRenames() {
 	for _, r := range m.followed {
 		held := m.inodeFor[r.to.theirs.Ino] != nil
 		if !r.byTheirs {
 			held = !m.willBeRemoved(r.to.path)
 		}
 		if !held {
-			m.unfollowed[r.to.base.Ino], allHeld = true, false
+			m.unfollowed[r.to.base.Ino], m.planAgain = true, true
 		}
 	}
-	return allHeld
 }

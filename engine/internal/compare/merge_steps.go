@@ -16,6 +16,9 @@ import (
 
 // take plans to replace whatever we have at a position with whatever theirs has.
 func (m *merger) take(at position) (err error) {
+	if m.theirRenames.discarded[at.theirs.Dentry] {
+		at.theirs = node{}
+	}
 	m.noteTimeStep(at)
 	if at.ours.IsDir() {
 		m.toRemove[at.ours.Ino], m.purges = true, append(m.purges, at)
@@ -267,8 +270,7 @@ func (m *merger) reusableInode(at position) (node, Aspects, error) {
 	for i := 0; i <= len(paths) && err == nil; i++ {
 		ours, shared := at.ours, false
 		if i < len(paths) {
-			ours, err = m.resolve(paths[i].path)
-			shared = paths[i].current
+			ours, shared, err = m.oursAt(paths[i], at.theirs)
 		}
 		_, losesName := m.detached[ours.Dentry]
 		available := ours.exists() && ours.Type() == at.theirs.Type() && !m.used[ours.Ino]
@@ -280,6 +282,21 @@ func (m *merger) reusableInode(at position) (node, Aspects, error) {
 		}
 	}
 	return node{}, Content, err
+}
+
+// oursAt returns what we have at one of the paths of their file, and whether the result is to share that name with
+// theirs. It is not if they have renamed a directory on the way, and we keep ours where it was.
+func (m *merger) oursAt(at formerPath, theirs node) (ours node, shared bool, err error) {
+	if ours, err = m.resolve(at.path); !at.current || !ours.exists() || err != nil {
+		return ours, false, err
+	}
+	for dir := at.path; dir != nil; dir = dir.parent {
+		if m.movedDirs[m.resolved[dir].Ino] {
+			return ours, true, nil
+		}
+	}
+	there, err := m.Theirs.nodeAt(at.path)
+	return ours, there.Ino == theirs.Ino, err
 }
 
 // canStandFor reports whether an inode of ours can become one of theirs, and how it must change.

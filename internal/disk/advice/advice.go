@@ -11,12 +11,26 @@ type Advisor interface {
 	// Group returns the names in a directory that are only valid together with a given name, or nil if it stands alone.
 	// The first is the one that people know the group by.
 	Group(dir Place, name string) []string
+	// Classify says what one state has at a name, wherever that may have been moved from.
+	Classify(name string, n Node) Class
 	// TimeStep returns how coarsely some program in a directory notes a file's time, which with the file's size is all
 	// that tells it of a change. It is zero for most files.
 	TimeStep(dir Place, name string) time.Duration
 	// NewScope returns the scope that lies above a state's root.
 	NewScope() Scope
 }
+
+// Class says whether a path has rules of its own.
+type Class int
+
+const (
+	// Ordinary has none.
+	Ordinary Class = iota
+	// Unit is a directory whose files are only valid together.
+	Unit
+	// Cache can be made again.
+	Cache
+)
 
 // Place is what each state of a merge has at one path.
 type Place struct {
