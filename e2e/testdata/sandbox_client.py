@@ -83,6 +83,10 @@ assert child.exec("rm /run/file").status == 0
 assert child.rollback().report.event == "rolled_back"
 child.delete_checkpoint("clean")
 
+client.set_sandbox_limits(cpus=8)
+limits, used = client.sandbox_limits()
+assert (limits, used.sandboxes) == (coppicefs.SandboxResources(0, 8, 0), 2)
+
 assert child.save_template("saved") == client.templates()[0]
 project, workspace = client.create("project"), coppicefs.Workspace("project", "/work")
 unnamed = client.create_sandbox(template="saved", env={"X": "set"}, workspaces=[workspace])

@@ -14,8 +14,6 @@ import (
 	"strconv"
 	"strings"
 
-	"connectrpc.com/connect"
-
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/internal/lru"
 )
@@ -111,7 +109,7 @@ func (g *gateway) clientFor(token string) (*client.Client, error) {
 	}
 	c, err := client.New(opts)
 	if err != nil {
-		return nil, connect.NewError(connect.CodeUnauthenticated, err)
+		return nil, unauthenticated("the API key is not one of Coppice's; 'coppice token create' prints one")
 	}
 	return c, nil
 }

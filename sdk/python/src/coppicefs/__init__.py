@@ -33,7 +33,17 @@ from ._results import (
     Try,
     UnfinishedInstall,
 )
-from ._sandboxes import Decision, Egress, Sandbox, SandboxReport, SandboxStatus, Secret, Template, Workspace
+from ._sandboxes import (
+    Decision,
+    Egress,
+    Sandbox,
+    SandboxReport,
+    SandboxResources,
+    SandboxStatus,
+    Secret,
+    Template,
+    Workspace,
+)
 
 __all__ = [
     "AlreadyExistsError",
@@ -69,6 +79,7 @@ __all__ = [
     "Range",
     "Sandbox",
     "SandboxReport",
+    "SandboxResources",
     "SandboxStatus",
     "Secret",
     "State",

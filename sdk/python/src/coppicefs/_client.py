@@ -8,7 +8,7 @@ from ._commands import durations, variables
 from ._disks import Disk, FilePath, State, marks
 from ._durations import Seconds
 from ._results import Deleted, Message
-from ._sandboxes import Sandbox, Template, Workspace, boot, listed
+from ._sandboxes import Sandbox, SandboxResources, Template, Workspace, boot, listed
 from ._transport import Transport
 
 
@@ -106,6 +106,18 @@ class Client:
         request["settings"] = settings | durations(idle=idle, sessionLimit=session_limit)
         request["workspaces"] = [workspace._message() for workspace in workspaces]
         return boot(self._transport, request, kernel, initrd)
+
+    def sandbox_limits(self) -> tuple[SandboxResources, SandboxResources]:
+        """Returns the tenant's limits, and what its running sandboxes use."""
+        found = self._transport.call("SandboxService/GetSandboxLimits", {})
+        return SandboxResources._read(found.get("limits", {})), SandboxResources._read(found.get("used", {}))
+
+    def set_sandbox_limits(
+        self, *, sandboxes: int | None = None, cpus: int | None = None, memory: int | None = None
+    ) -> None:
+        """Changes the limits that are given. It needs an administrator."""
+        limits = {"sandboxes": sandboxes, "cpus": cpus, "memory": memory}
+        self._transport.call("SandboxService/SetSandboxLimits", limits)
 
     def templates(self) -> list[Template]:
         found = self._transport.call("SandboxService/ListTemplates", {})

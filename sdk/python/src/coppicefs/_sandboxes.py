@@ -98,6 +98,19 @@ class Template:
 
 
 @dataclass(frozen=True)
+class SandboxResources:
+    """Totals over a tenant's running sandboxes. In a limit, zero means none."""
+
+    sandboxes: int
+    cpus: int
+    memory: int
+
+    @classmethod
+    def _read(cls, m: Message) -> SandboxResources:
+        return cls(int(m.get("sandboxes", 0)), int(m.get("cpus", 0)), int(m.get("memory", 0)))
+
+
+@dataclass(frozen=True)
 class Secret:
     host: str
     header: str
