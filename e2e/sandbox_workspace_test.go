@@ -130,6 +130,16 @@ func TestTemplatesRollbacksAndTokensWithWorkspaces(t *testing.T) {
 		sb try box -- sh -c "$(set_to 4)" < /dev/null; state
 		refused 'rolled back' coppice try project-box -- coppice sandbox exec box -- \
 			sh -c 'echo 5 > /work/src/file; false' < /dev/null; state`))
+
+	t.Log("a try undoes nobody else's work, and a rollback does not begin during another's try")
+	require.Equal(t, "4\nlater\n4 4 4", m.sh(`coppice mount project-box other &> /dev/null
+		refused 'workspace project-box' sb try box -- true; coppice unmount other > /dev/null
+		refused 'and project-box@' sb try box -- false < /dev/null
+		coppice sandbox try box -- sh -c "$(set_to 6); echo begun; sleep 999" > out 2>&1 < /dev/null &
+		until grep -qs begun out; do sleep 0.1; done; refused try coppice mount project-box other
+		sb pause box; ! wait $! || false; show project-box src/file
+		on project-box 'echo later > later' 2> /dev/null; x box cat /work/later
+		refused 'is in a try' coppice try project-box -- coppice sandbox rollback box@one; state`))
 	m.sh(`coppice rm project-box@box-one; refused 'has been removed' sb rollback box@one; sb rm box@one`)
 
 	t.Log("a token reaches only the disks that it covers")
@@ -143,7 +153,8 @@ func TestTemplatesRollbacksAndTokensWithWorkspaces(t *testing.T) {
 		test $(coppice ls | wc -l) = $disks; as box x box touch /work/mine`)
 
 	t.Log("a linked bucket is written by its sandbox, and not by a fork")
-	require.Equal(t, "object\nwritten", m.sh(`sb rm box; sb create box --template ready --workspace view:/bucket
+	require.Equal(t, "object\nwritten", m.sh(`sb checkpoint box last; sb rm box
+		! coppice log project-box | grep box-last || false; sb create box --template ready --workspace view:/bucket
 		x box 'echo written > /bucket/new'; refused 'linked bucket' sb checkpoint box; sb fork box child
 		x child 'echo private > /bucket/new; cat /bucket/key'; sb rm child
 		until test -s bucket/new; do sleep 0.1; done; cat bucket/new`))

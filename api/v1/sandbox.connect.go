@@ -160,7 +160,7 @@ type SandboxServiceClient interface {
 	// CheckpointSandbox keeps a running or paused sandbox's disks and memory under a name.
 	CheckpointSandbox(context.Context, *CheckpointSandboxRequest) (*CheckpointSandboxResponse, error)
 	// RollbackSandbox returns a sandbox's disks and memory to such a checkpoint. Its present files are checkpointed first,
-	// and its present processes are lost. A sandbox that was running is running afterwards, and any other is paused.
+	// and its present processes are lost. A running sandbox is resumed if it can be, and any other is left paused.
 	RollbackSandbox(context.Context, *RollbackSandboxRequest) (*RollbackSandboxResponse, error)
 	// RemoveSandboxCheckpoint removes such a checkpoint for good.
 	RemoveSandboxCheckpoint(context.Context, *RemoveSandboxCheckpointRequest) (*RemoveSandboxCheckpointResponse, error)
@@ -773,7 +773,7 @@ type SandboxServiceHandler interface {
 	// CheckpointSandbox keeps a running or paused sandbox's disks and memory under a name.
 	CheckpointSandbox(context.Context, *CheckpointSandboxRequest) (*CheckpointSandboxResponse, error)
 	// RollbackSandbox returns a sandbox's disks and memory to such a checkpoint. Its present files are checkpointed first,
-	// and its present processes are lost. A sandbox that was running is running afterwards, and any other is paused.
+	// and its present processes are lost. A running sandbox is resumed if it can be, and any other is left paused.
 	RollbackSandbox(context.Context, *RollbackSandboxRequest) (*RollbackSandboxResponse, error)
 	// RemoveSandboxCheckpoint removes such a checkpoint for good.
 	RemoveSandboxCheckpoint(context.Context, *RemoveSandboxCheckpointRequest) (*RemoveSandboxCheckpointResponse, error)

@@ -1689,8 +1689,8 @@ func (x *RollbackSandboxRequest) GetCheckpoint() string {
 type RollbackSandboxResponse struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Sandbox *Sandbox               `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
-	// The checkpoint of the root disk that holds its files from before the rollback.
-	Saved         string `protobuf:"bytes,2,opt,name=saved,proto3" json:"saved,omitempty"`
+	// The checkpoints that hold its files from before the rollback: the root disk's, and then its workspaces'.
+	Saved         []string `protobuf:"bytes,2,rep,name=saved,proto3" json:"saved,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1732,11 +1732,11 @@ func (x *RollbackSandboxResponse) GetSandbox() *Sandbox {
 	return nil
 }
 
-func (x *RollbackSandboxResponse) GetSaved() string {
+func (x *RollbackSandboxResponse) GetSaved() []string {
 	if x != nil {
 		return x.Saved
 	}
-	return ""
+	return nil
 }
 
 type RemoveSandboxCheckpointRequest struct {
@@ -2265,8 +2265,8 @@ type Exit struct {
 	TimedOut bool  `protobuf:"varint,2,opt,name=timed_out,json=timedOut,proto3" json:"timed_out,omitempty"`
 	// The signal that ended it, if one did.
 	Signal int32 `protobuf:"varint,3,opt,name=signal,proto3" json:"signal,omitempty"`
-	// Set if a try was rolled back: the checkpoint of the root disk that holds the files that it left.
-	Saved         string `protobuf:"bytes,4,opt,name=saved,proto3" json:"saved,omitempty"`
+	// Set if a try was rolled back: the checkpoints that hold the files that it left, as in RollbackSandboxResponse.
+	Saved         []string `protobuf:"bytes,4,rep,name=saved,proto3" json:"saved,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2322,11 +2322,11 @@ func (x *Exit) GetSignal() int32 {
 	return 0
 }
 
-func (x *Exit) GetSaved() string {
+func (x *Exit) GetSaved() []string {
 	if x != nil {
 		return x.Saved
 	}
-	return ""
+	return nil
 }
 
 type JoinCommandRequest struct {
@@ -4092,7 +4092,7 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"checkpoint\"^\n" +
 	"\x17RollbackSandboxResponse\x12-\n" +
 	"\asandbox\x18\x01 \x01(\v2\x13.coppice.v1.SandboxR\asandbox\x12\x14\n" +
-	"\x05saved\x18\x02 \x01(\tR\x05saved\"T\n" +
+	"\x05saved\x18\x02 \x03(\tR\x05saved\"T\n" +
 	"\x1eRemoveSandboxCheckpointRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1e\n" +
 	"\n" +
@@ -4138,7 +4138,7 @@ const file_api_v1_sandbox_proto_rawDesc = "" +
 	"\x06status\x18\x01 \x01(\x05R\x06status\x12\x1b\n" +
 	"\ttimed_out\x18\x02 \x01(\bR\btimedOut\x12\x16\n" +
 	"\x06signal\x18\x03 \x01(\x05R\x06signal\x12\x14\n" +
-	"\x05saved\x18\x04 \x01(\tR\x05saved\"P\n" +
+	"\x05saved\x18\x04 \x03(\tR\x05saved\"P\n" +
 	"\x12JoinCommandRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\x16\n" +

@@ -160,10 +160,10 @@ func (a *app) linkTerminal(ctx context.Context, sandbox, id string) (unlink func
 // reportExit makes a command's exit this process's own.
 func (a *app) reportExit(exit *coppicev1.Exit, timedOut error) error {
 	outcome := map[string]any{"status": exit.GetStatus(), "timed_out": exit.GetTimedOut()}
-	if exit.GetSaved() != "" {
+	if len(exit.GetSaved()) > 0 {
 		outcome["saved"] = exit.GetSaved()
 		fmt.Fprintf(os.Stderr, "coppice: the sandbox was rolled back; the files that the command left are in %s\n",
-			exit.GetSaved())
+			strings.Join(exit.GetSaved(), " and "))
 	}
 	err := a.print(outcome, func(page) {})
 	switch {

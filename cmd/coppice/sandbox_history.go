@@ -57,10 +57,10 @@ first, and its present processes are lost.`,
 			}
 			done := struct {
 				result.Sandbox
-				Saved string `json:"saved"`
+				Saved []string `json:"saved"`
 			}{result.SandboxOf(response.GetSandbox()), response.GetSaved()}
 			return a.print(done, func(p page) {
-				p.linef("Rolled %s back. Its files from before are in %s.", ref.Disk, done.Saved)
+				p.linef("Rolled %s back. Its files from before are in %s.", ref.Disk, strings.Join(done.Saved, " and "))
 			})
 		},
 	}, sandboxRefArg)

@@ -85,7 +85,8 @@ child.delete_checkpoint("clean")
 
 client.set_sandbox_limits(cpus=8)
 limits, used = client.sandbox_limits()
-assert (limits, used.sandboxes) == (coppicefs.SandboxResources(0, 8, 0), 2)
+assert limits == coppicefs.SandboxResources(0, 8, 0)
+assert used.memory == used.sandboxes * (128 << 20) > 0
 
 assert child.save_template("saved") == client.templates()[0]
 project, workspace = client.create("project"), coppicefs.Workspace("project", "/work")

@@ -153,6 +153,9 @@ func (b *box) discard(ctx context.Context) error {
 	}
 	b.revokeLeftTokens()
 	b.dropWorkspaceCheckpoints("")
+	for _, named := range b.rec.GetCheckpoints() { // Like those of the root disk, these can be restored for a while.
+		b.removeWorkspaceCheckpoints(ctx, named, false)
+	}
 	_, err := b.store.Remove(ctx, &coppicev1.RemoveRequest{
 		Ref: b.machineDisk(), Force: true, Purge: true, NoWait: true,
 	})

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 
 	"connectrpc.com/connect"
@@ -29,19 +30,30 @@ func (h service) CheckpointSandbox(
 		return nil, err
 	}
 	_, err := h.change(ctx, r.GetName(), func(b *box, s *session) error {
-		return b.keepCheckpoint(context.WithoutCancel(ctx), s, name, func(*record.Record) {})
+		return b.keepCheckpoint(context.WithoutCancel(ctx), s, name, forKeeping)
 	})
 	return &coppicev1.CheckpointSandboxResponse{Checkpoint: name}, err
 }
 
-// keepCheckpoint checkpoints a running or paused sandbox. It makes another change to the record in the same step.
-func (b *box) keepCheckpoint(ctx context.Context, s *session, name string, also func(*record.Record)) error {
+// purpose says what a checkpoint is for.
+type purpose int
+
+const (
+	forKeeping purpose = iota
+	forTry             // The try begins with the checkpoint, so the sandbox must be running.
+)
+
+// keepCheckpoint checkpoints a running or paused sandbox.
+func (b *box) keepCheckpoint(ctx context.Context, s *session, name string, why purpose) error {
 	if err := b.requireNoTry(ctx, s); err != nil {
 		return err
 	}
 	keep := func(snapshot *record.Snapshot) error {
 		b.dropCheckpoints(snapshot.GetCheckpoint()) // One that was removed while in use may still have the name.
-		return b.nameSnapshot(ctx, snapshot, name, also)
+		if why == forTry {
+			return s.beginTryAt(ctx, snapshot, name)
+		}
+		return b.nameSnapshot(ctx, snapshot, name, why)
 	}
 	switch {
 	case b.rec.GetCheckpoints()[name] != nil:
@@ -86,9 +98,7 @@ func (b *box) purgeCheckpoint(ctx context.Context, disk, name string) error {
 
 // nameSnapshot checkpoints both disks, which must be as they were at a snapshot, and the writable workspaces. It
 // records that.
-func (b *box) nameSnapshot(
-	ctx context.Context, snapshot *record.Snapshot, name string, also func(*record.Record),
-) (err error) {
+func (b *box) nameSnapshot(ctx context.Context, snapshot *record.Snapshot, name string, why purpose) (err error) {
 	checkpoint := func(disk string) (*timestamppb.Timestamp, error) {
 		made, err := b.store.CreateCheckpoint(ctx, &coppicev1.CreateCheckpointRequest{
 			Disk: disk, Name: name, Message: "a checkpoint of a whole sandbox",
@@ -113,7 +123,9 @@ func (b *box) nameSnapshot(
 			rec.Checkpoints = map[string]*record.Snapshot{}
 		}
 		rec.Checkpoints[name], rec.Sandbox.Checkpoints = named, append(rec.Sandbox.Checkpoints, name)
-		also(rec)
+		if why == forTry {
+			rec.TryCheckpoint = name
+		}
 	})
 }
 
@@ -142,17 +154,23 @@ func (h service) RollbackSandbox(
 }
 
 // rollBack returns a sandbox to a checkpoint, and resumes it if it has a session. That ends any try. It returns the
-// checkpoint that holds the root disk as it was.
+// checkpoints that hold its disks as they were.
 //
 // The record changes first. After a crash, the sandbox is then paused with memory that it refuses to resume until its
 // root disk has been rolled back too.
-func (b *box) rollBack(ctx context.Context, s *session, name, why string) (saved string, err error) {
+func (b *box) rollBack(ctx context.Context, s *session, name, why string) (saved []string, err error) {
 	snapshot, err := b.findCheckpoint(name)
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	if err := b.verifyKept(ctx, snapshot); err != nil {
-		return "", err
+		return nil, err
+	}
+	undoesTry := name == b.rec.GetTryCheckpoint() // The tries of its workspaces then roll them back, or have done so.
+	if !undoesTry && (s == nil || s.tries == nil) {
+		if err := b.refuseOthersTries(ctx); err != nil {
+			return nil, err
+		}
 	}
 	deadline := b.rec.GetSandbox().GetDeadline()
 	if s != nil {
@@ -163,27 +181,30 @@ func (b *box) rollBack(ctx context.Context, s *session, name, why string) (saved
 		s.logFailure(s.callAgent(s.wakeRequest(nil)))
 	}
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	if s != nil {
 		s.release(failure(connect.CodeAborted, "%s was rolled back", b.name))
+		saved = s.leftByTry
 	}
-	if err := b.rollBackWorkspaces(ctx, snapshot); err != nil {
-		return "", err
+	if !undoesTry {
+		if saved, err = b.rollBackWorkspaces(ctx, snapshot); err != nil {
+			return nil, fmt.Errorf("the rollback of %s has not finished, so run it again: %w", b.name, err)
+		}
 	}
 	// A host that has died may still hold the disk's lease.
 	undone, err := b.store.Rollback(ctx, &coppicev1.RollbackRequest{Ref: b.name + "@" + name, Force: true})
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	if err := b.forgetTry(ctx, nil); err != nil {
-		return "", err
+		return nil, err
 	}
 	b.dropCheckpoints(name)
 	if s != nil { // If this fails, the sandbox stays paused, and its next call says why.
 		b.logFailure(b.resumeUntil(ctx, deadline))
 	}
-	return b.name + "@" + undone.GetSaved().GetName(), nil
+	return slices.Insert(saved, 0, b.name+"@"+undone.GetSaved().GetName()), nil
 }
 
 // resumeUntil resumes a sandbox without giving it a new session limit.

@@ -12,6 +12,8 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppicefs/coppice/attach"
+	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/egress"
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/guest"
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
@@ -32,6 +34,8 @@ type session struct {
 	proxy     *egress.Proxy
 	vm        vmm.VM
 	mounts    []*workspaceMount
+	tries     []*client.Attempt // those of its workspaces, during a try
+	leftByTry []string          // what those left, as checkpoints, if the session's end has undone them
 
 	recordTouched bool // set once the stored record may have been changed
 	began         time.Time
@@ -68,6 +72,9 @@ func (s *session) release(cause error) {
 		s.vm.Process().Kill()
 	}
 	s.closeWorkspaces()
+	var err error
+	s.leftByTry, err = s.endWorkspaceTries(engine.TryFailed)
+	s.logFailure(err)
 	if s.releaseMemory != nil {
 		s.releaseMemory()
 	}

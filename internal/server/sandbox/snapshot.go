@@ -244,7 +244,10 @@ func (b *box) verify(ctx context.Context) error {
 	if err := b.verifyCheckpoints(ctx, b.rec.GetSnapshot()); err != nil {
 		return err
 	}
-	paired := b.rec.GetSandbox().GetCheckpoint()
+	paired, remedy := b.rec.GetSandbox().GetCheckpoint(), "coppice rollback"
+	if b.rec.GetCheckpoints()[b.rec.GetSnapshot().GetCheckpoint()] != nil { // Its workspaces may need that too.
+		remedy = "coppice sandbox rollback"
+	}
 	diff, err := b.store.Diff(ctx, &coppicev1.DiffRequest{From: paired, To: b.name})
 	if err != nil {
 		return err
@@ -253,7 +256,7 @@ func (b *box) verify(ctx context.Context) error {
 	for diff.Receive() {
 		if part := diff.Msg(); len(part.GetRanges()) > 0 || part.GetSize() != part.GetOldSize() {
 			return b.mismatch("its root disk has changed since it was paused",
-				fmt.Sprintf("To resume it, first run 'coppice rollback %s'. ", paired))
+				fmt.Sprintf("To resume it, first run '%s %s'. ", remedy, paired))
 		}
 	}
 	return diff.Err()

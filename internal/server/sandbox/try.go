@@ -7,6 +7,7 @@ import (
 	"connectrpc.com/connect"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
 )
 
@@ -25,9 +26,21 @@ func (h service) beginTry(ctx context.Context, name string) (checkpoint string, 
 			s = h.session(b.key)
 			b = s.box
 		}
-		return b.keepCheckpoint(ctx, s, checkpoint, func(rec *record.Record) { rec.TryCheckpoint = checkpoint })
+		return b.keepCheckpoint(ctx, s, checkpoint, forTry)
 	})
 	return checkpoint, err
+}
+
+// beginTryAt begins a try from a snapshot that has just been captured.
+func (s *session) beginTryAt(ctx context.Context, snapshot *record.Snapshot, checkpoint string) error {
+	if err := s.beginWorkspaceTries(ctx); err != nil {
+		return err
+	}
+	err := s.nameSnapshot(ctx, snapshot, checkpoint, forTry)
+	if err != nil {
+		_, _ = s.endWorkspaceTries(engine.TrySucceeded) // Nothing has been written in them.
+	}
+	return err
 }
 
 // endTry keeps or undoes what a try did, given how its command ended. It needs no right, since the caller's token may
@@ -45,7 +58,9 @@ func (h *Host) endTry(ctx context.Context, name, checkpoint string, exit *coppic
 			"the try was interrupted, since the session of %s has ended; it is rolled back before it next runs", name)
 	}
 	if failed == nil && exit.GetStatus() == 0 {
-		return s.forgetTry(ctx, s)
+		if _, failed = s.endWorkspaceTries(engine.TrySucceeded); failed == nil {
+			return s.forgetTry(ctx, s)
+		}
 	}
 	saved, err := s.rollBack(ctx, s, checkpoint, "a try failed")
 	if failed != nil || err != nil {

@@ -107,6 +107,10 @@ func (b *box) keepWorkspaces(ctx context.Context, named *record.Snapshot) error 
 
 // forgetWorkspaces removes the checkpoints that keepWorkspaces has made.
 func (b *box) forgetWorkspaces(ctx context.Context, named *record.Snapshot) {
+	b.removeWorkspaceCheckpoints(ctx, named, true)
+}
+
+func (b *box) removeWorkspaceCheckpoints(ctx context.Context, named *record.Snapshot, purge bool) {
 	for _, saved := range named.GetWorkspaces() {
 		if saved.GetCheckpoint() == "" {
 			continue
@@ -114,7 +118,7 @@ func (b *box) forgetWorkspaces(ctx context.Context, named *record.Snapshot) {
 		err := requireSame(ctx, b.store, saved.GetCheckpoint(), saved.GetCheckpointCreated())
 		if err == nil {
 			_, err = b.store.Remove(ctx,
-				&coppicev1.RemoveRequest{Ref: saved.GetCheckpoint(), Purge: true, NoWait: true})
+				&coppicev1.RemoveRequest{Ref: saved.GetCheckpoint(), Purge: purge, NoWait: true})
 		}
 		b.logFailure(ignoreCode(connect.CodeNotFound, err))
 	}
@@ -137,10 +141,13 @@ func (b *box) verifyKept(ctx context.Context, named *record.Snapshot) error {
 	})
 }
 
-// rollBackWorkspaces returns the writable workspaces to a kept snapshot. Each keeps its present state in a checkpoint.
-func (b *box) rollBackWorkspaces(ctx context.Context, named *record.Snapshot) error {
-	return b.eachWritable(named, func(_ *coppicev1.Workspace, saved *record.WorkspaceState) error {
-		_, err := b.store.Rollback(ctx, &coppicev1.RollbackRequest{Ref: saved.GetCheckpoint()})
+// rollBackWorkspaces returns the writable workspaces to a kept snapshot. It returns the checkpoints that hold them as
+// they were.
+func (b *box) rollBackWorkspaces(ctx context.Context, named *record.Snapshot) (before []string, err error) {
+	err = b.eachWritable(named, func(w *coppicev1.Workspace, saved *record.WorkspaceState) error {
+		undone, err := b.store.Rollback(ctx, &coppicev1.RollbackRequest{Ref: saved.GetCheckpoint()})
+		before = append(before, w.GetRef()+"@"+undone.GetSaved().GetName())
 		return err
 	})
+	return before, err
 }
