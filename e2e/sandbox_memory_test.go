@@ -20,7 +20,7 @@ const memoryShell = `fill() { x $1 "test -d /memory || { mkdir /memory; mount -t
 		md5sum /memory/$2 > $2.md5"; }
 intact() { x $1 "md5sum -cs /memory/$2.md5"; }
 field() { coppice sandbox status $1 --json | sed -n "s/.*\"$2\": \"\(.*\)\".*/\1/p"; }
-mapped() { awk -v name=$2: '/^[0-9a-f]+-/ { is_memory = $2 == "rw-p" && $6 == "/" }
+mapped() { awk -v name=$2: '/^[0-9a-f]+-/ { is_memory = $2 == "rw-p" && $6 ~ "^/(mapped)?$" }
 	is_memory && $1 == name { kib += $2 } END { print int(kib / 1024) }' /proc/$1/smaps; }
 cgroup() { find /sys/fs/cgroup -type d -name coppice-vm-$1 2> /dev/null || :; }
 `
@@ -76,6 +76,10 @@ func TestStoredMemoryIsLoadedOnDemandAndSharedByForks(t *testing.T) {
 	require.GreaterOrEqual(t, m.number("mapped %s Shared_Clean", first), 30)
 	m.sh("x first 'echo changed > /memory/shared'; intact second shared; sb rm first")
 	m.sh("intact second late; intact second new; intact second newer")
+
+	t.Log("a VMM has the shared memory open only for reading, and not even root can open it for writing")
+	require.Equal(t, "lr-x------", m.sh(`descriptor=$(find /proc/$(echo $(vms))/fd -lname /); stat -c %%A $descriptor
+		refused 'Read-only file system' dd of=$descriptor count=0 conv=notrunc`))
 
 	t.Log("memory that cannot be read ends the VM")
 	m.sh(`disk=$(field second machine_disk)
@@ -151,6 +155,9 @@ func TestMemoryOutlastsAnotherVMMAndAHostThatLacksRights(t *testing.T) {
 		for round in 1 2; do sb resume box; fill box round$round 1; sb pause box; done; down TERM
 		grep -c 'CPU time is not limited' server.log | grep -x 1; grep -c 'cannot be mapped' server.log | grep -x 1
 		up; sb resume box; for file in data round1 round2; do intact box $file; done`)
+
+	t.Log("the console of a resumed guest still reaches the log")
+	m.sh(`x box 'echo c > /proc/sysrq-trigger' || :; await_state box died; grep 'has died.*Kernel panic' server.log`)
 }
 
 func TestAGuestWaitsForMemoryThatIsInABucketWhichIsDown(t *testing.T) {

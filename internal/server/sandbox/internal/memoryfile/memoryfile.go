@@ -19,9 +19,8 @@ import (
 
 const (
 	fuseDevice = "/dev/fuse"
-	// mode lets QEMU open the file, which it does for writing even to map it privately. Only a process that was given
-	// the file can reach it.
-	mode = unix.S_IFREG | 0o666
+	// mode lets a VMM's own user read the file. Only a process that was given the file can reach it.
+	mode = unix.S_IFREG | 0o444
 	// maxBackground is how many reads the kernel sends at once.
 	maxBackground = 16
 )
@@ -58,7 +57,7 @@ func New(content io.ReaderAt, size int64) (_ *File, err error) {
 
 // mount makes a mount that is attached nowhere, and sets the file's handle and device.
 func (f *File) mount() error {
-	root, err := f.newMount(0)
+	root, err := f.newMount()
 	if err != nil {
 		return err
 	}
@@ -69,7 +68,9 @@ func (f *File) mount() error {
 	return err
 }
 
-func (f *File) newMount(attributes int) (*os.File, error) {
+// newMount makes a read-only mount. Whoever opened the file for writing could change the pages that the kernel has
+// cached, without asking the handler.
+func (f *File) newMount() (*os.File, error) {
 	config, err := unix.Fsopen("fuse", unix.FSOPEN_CLOEXEC)
 	if err != nil {
 		return nil, err
@@ -92,7 +93,7 @@ func (f *File) newMount(attributes int) (*os.File, error) {
 	if err := unix.FsconfigCreate(config); err != nil {
 		return nil, err
 	}
-	root, err := unix.Fsmount(config, unix.FSMOUNT_CLOEXEC, attributes|unix.MOUNT_ATTR_NOEXEC)
+	root, err := unix.Fsmount(config, unix.FSMOUNT_CLOEXEC, unix.MOUNT_ATTR_RDONLY|unix.MOUNT_ATTR_NOEXEC)
 	if err != nil {
 		return nil, err
 	}
@@ -118,9 +119,9 @@ func (f *File) Handle() *os.File { return f.handle }
 // Device returns the device number by which the file appears in /proc/PID/maps.
 func (f *File) Device() uint64 { return f.device }
 
-// MountAt shows the file, read-only, in place of an existing file. The caller unmounts it. It needs Linux 5.15.
+// MountAt shows the file in place of an existing file. The caller unmounts it. It needs Linux 5.15.
 func (f *File) MountAt(target *os.File) error {
-	root, err := f.newMount(unix.MOUNT_ATTR_RDONLY)
+	root, err := f.newMount()
 	if err != nil {
 		return err
 	}

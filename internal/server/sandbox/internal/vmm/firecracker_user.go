@@ -98,7 +98,7 @@ func (vm *firecrackerVM) start(f Firecracker, spec Spec) error {
 	if err != nil {
 		return err
 	}
-	vm.process, err = start(cmd, spec, user, func() { _ = vm.folder.Close() })
+	vm.process, err = start(command{Cmd: cmd, user: user}, spec, func() { _ = vm.folder.Close() })
 	return err
 }
 

@@ -100,7 +100,7 @@ func TestAMappingFetchesItsWorkingSetAndFindsWhatWasWritten(t *testing.T) {
 	cmd := exec.Command("/usr/bin/env", mapVariable+"="+filepath.Join(dir, mappedFile), self)
 	requests, err := cmd.StdinPipe()
 	require.NoError(t, err)
-	process, err := start(cmd, spec, nil, func() {})
+	process, err := start(command{Cmd: cmd}, spec, func() {})
 	require.NoError(t, err)
 	defer process.Kill()
 	await := func(done func() bool) { require.Eventually(t, done, time.Minute, time.Millisecond) }

@@ -36,18 +36,34 @@ type Process struct {
 	memoryErr error // why the VMM was killed, if its memory file failed
 }
 
+// command says how to run a VMM.
+type command struct {
+	*exec.Cmd
+	user *syscall.Credential // nil for root
+	// prepareThread, if set, changes the thread that starts the VMM. That thread ends with the VMM.
+	prepareThread func() error
+}
+
+func (c command) startOnThisThread() error {
+	if c.prepareThread != nil {
+		if err := c.prepareThread(); err != nil {
+			return err
+		}
+	}
+	return kernel.Unmarked(c.Start)
+}
+
 // start runs a VMM that dies with this process. Release is called once it has ended, or has failed to start.
-func start(cmd *exec.Cmd, spec Spec, user *syscall.Credential, release func()) (*Process, error) {
-	p := &Process{cmd: cmd, ended: make(chan struct{})}
+func start(cmd command, spec Spec, release func()) (*Process, error) {
+	p := &Process{cmd: cmd.Cmd, ended: make(chan struct{})}
 	cmd.Env, cmd.Stdout, cmd.Stderr = []string{}, (*console)(p), (*console)(p)
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Pdeathsig: syscall.SIGKILL, Credential: user}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Pdeathsig: syscall.SIGKILL, Credential: cmd.user}
 	started := make(chan error)
 	go func() {
 		defer close(p.ended)
 		defer release()
-		runtime.LockOSThread() // Pdeathsig is sent when this thread ends.
-		defer runtime.UnlockOSThread()
-		err := spec.Network.inside(func() error { return kernel.Unmarked(cmd.Start) })
+		runtime.LockOSThread() // Pdeathsig is sent when this thread ends, which it does with this goroutine.
+		err := spec.Network.inside(cmd.startOnThisThread)
 		if err != nil {
 			started <- err
 			return

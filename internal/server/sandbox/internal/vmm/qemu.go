@@ -179,18 +179,18 @@ func (vm *qemuVM) start(q QEMU, hasOnlyDevices bool) error {
 		return err
 	})
 	link := inherited.add(tap, err)
-	share := "on"
+	share, memoryPath := "on", ownPath(memory)
 	if spec.MemoryFile != nil {
-		share = "off"
+		share, memoryPath = "off", ownPath(unix.Stdin)
 	}
 	args := []string{
-		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio", "-S",
+		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-S",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny",
 		"-machine", vm.model.machine + ",memory-backend=ram,sata=off,smbus=off,smm=off,vmport=off",
 		"-accel", vm.model.accelerator, "-cpu", "max",
 		"-smp", fmt.Sprint(spec.CPUs), "-m", fmt.Sprint(spec.MemoryBytes >> 20),
 		"-object", fmt.Sprintf("memory-backend-file,id=ram,share=%s,size=%d,mem-path=%s", share, spec.MemoryBytes,
-			ownPath(memory)),
+			memoryPath),
 		"-chardev", fmt.Sprint("socket,id=qmp,fd=", monitor), "-mon", "chardev=qmp,mode=control",
 		"-netdev", fmt.Sprint("tap,id=net,fd=", link), "-device", "virtio-net-pci,netdev=net,romfile=,mac=" + guestMAC,
 		"-add-fd", fmt.Sprint("set=1,fd=", inherited.add(os.OpenFile(spec.Disk, os.O_RDWR|unix.O_DIRECT, 0))),
@@ -218,9 +218,14 @@ func (vm *qemuVM) start(q QEMU, hasOnlyDevices bool) error {
 		vm.closeFiles()
 		return err
 	}
-	cmd := exec.Command(q.Program, args...)
+	cmd := command{Cmd: exec.Command(q.Program, args...), user: user}
+	if spec.MemoryFile != nil {
+		cmd.Cmd, cmd.prepareThread = withMemoryAsInput(cmd.Cmd, memory), redirectMemoryOpen
+	} else {
+		cmd.Args = append(cmd.Args, "-serial", "stdio")
+	}
 	cmd.Dir, cmd.ExtraFiles = "/", inherited.files
-	vm.process, err = start(cmd, spec, user, vm.closeFiles)
+	vm.process, err = start(cmd, spec, vm.closeFiles)
 	return err
 }
 
