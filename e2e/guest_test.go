@@ -133,21 +133,21 @@ func (s *site) install(root string, programs ...string) {
 const nestedClock = `export BOOT_ARGS=$(dmesg | sed -n 's/.*Detected \([0-9]*\)\.\([0-9]*\) MHz.*/tsc_early_khz=\1\2/p')
 `
 
-// bootHost starts a guest to attach disks in, which has the kernel's NBD and KVM. It calls the server at an address on
-// this machine's loopback. It has the given programs, and in its root the given files.
+// bootHost starts a guest to attach disks in, which has the kernel's NBD, FUSE and KVM. It calls the server at an
+// address on this machine's loopback. It has the given programs, and in its root the given files.
 func (s *site) bootHost(address string, cpus int, programs []string, files ...string) *guest {
 	s.sh("cp -a root host")
 	s.install("host", append(programs, binDir+"/coppice", "blockdev", "dash", "fsfreeze", "mkfs.ext4", "mount",
 		"resize2fs", "sync", "umount")...)
 	s.sh(`mkdir host/{etc,modules}; ln -s /proc/mounts host/etc/mtab; cp /etc/mke2fs.conf host/etc
 		ln -sf ../usr/bin/dash host/bin/sh; cp -t host initrd %s
-		cp %s/modules/{failover,net_failover,virtio_net,nbd,tun,irqbypass,kvm,kvm-amd}.ko host/modules
+		cp %s/modules/{failover,net_failover,virtio_net,nbd,tun,fuse,irqbypass,kvm,kvm-amd}.ko host/modules
 		mkfs.ext4 -q -d host host.img 8G`, strings.Join(files, " "), kernelDir)
 	token := s.sh("coppice token create 2> /dev/null")
 	g := s.boot(s.path("host.img"), "-m", "3072", "-smp", fmt.Sprint(cpus),
 		"-nic", "user,model=virtio-net-pci,ipv6=off")
-	g.sh(`for module in failover net_failover virtio_net nbd tun irqbypass kvm kvm-amd; do insmod /modules/$module.ko
-		done
+	g.sh(`for module in failover net_failover virtio_net nbd tun fuse irqbypass kvm kvm-amd; do
+			insmod /modules/$module.ko; done
 		ip link set eth0 up; ip address add 10.0.2.15/24 dev eth0`)
 	// QEMU passes 10.0.2.2 on to loopback.
 	g.prelude = fmt.Sprintf("export COPPICE_SERVER=http://%s COPPICE_TOKEN=%s COPPICE_INSECURE=true\n",

@@ -83,8 +83,9 @@ func TestTheLifecycleOfASandboxOnQEMU(t *testing.T) {
 	lifecycle(m)
 }
 
-// Without hardware KVM, its host is itself an emulated guest. That has one CPU, since with two it can hang.
-func TestTheLifecycleOfASandboxOnFirecracker(t *testing.T) {
+// onFirecracker returns a machine that runs sandboxes under Firecracker, and has rootfs.img. Without hardware KVM, it
+// is itself an emulated guest. That has one CPU, since with two it can hang.
+func onFirecracker(t *testing.T) machine {
 	programs := []string{os.Getenv("COPPICE_TEST_FIRECRACKER")}
 	if programs[0] == "" {
 		t.Skip("COPPICE_TEST_FIRECRACKER does not name a Firecracker program")
@@ -102,19 +103,48 @@ func TestTheLifecycleOfASandboxOnFirecracker(t *testing.T) {
 		s.sh("mv own root")
 		m.run = s.bootHost(s.flags[1], 1, nil).sh
 		prelude = prelude + "; unset COPPICE_SERVER COPPICE_TOKEN; cd /own; ip link set lo up\n" + nestedClock
-		m.sh("chgrp 36 /dev/kvm; chmod 660 /dev/kvm; chmod 666 /dev/net/tun") // On a real host, udev does this.
+		// On a real host, udev and systemd do this.
+		m.sh(`chgrp 36 /dev/kvm; chmod 660 /dev/kvm; chmod 666 /dev/net/tun
+			mount -t cgroup2 none /sys/fs/cgroup; mount --make-rshared /`)
 	}
 	m.prelude = sandboxShell + prelude +
 		`GUEST="--runtime firecracker --kernel vmlinux --initrd initrd --boot-args=$BOOT_ARGS"` + "\n"
+	return m
+}
+
+func TestTheLifecycleOfASandboxOnFirecracker(t *testing.T) {
+	m := onFirecracker(t)
 	lifecycle(m)
 
 	t.Log("it is in a jail if there is a jailer, and is root only on request")
 	m.prelude += serverShell
 	m.sh("mk box --from base")
 	jailed := m.sh("readlink /proc/$(echo $(vms))/ns/mnt") != m.sh("readlink /proc/self/ns/mnt")
-	require.Equal(t, len(programs) > 1, jailed)
+	require.Equal(t, os.Getenv("COPPICE_TEST_JAILER") != "", jailed)
 	m.sh("down TERM; up --jailer none --vmm-as-root; sb resume box")
 	require.Equal(t, "0", m.sh("vm_users"))
+}
+
+func TestStoredMemoryIsLoadedOnDemandOnFirecracker(t *testing.T) {
+	m := onFirecracker(t)
+	m.prelude += serverShell + memoryShell
+	t.Cleanup(func() { m.sh("test ! -e pid || down TERM") })
+	m.sh("mkdir bucket; up; coppice create base --from rootfs.img; mk box --from base --memory 192M")
+
+	t.Log("a resume loads little")
+	m.sh("fill box booted 8; sb pause box; sb resume box")
+	require.Equal(t, 192, m.number("mapped $(vms) Size"))
+	require.Less(t, m.number("mapped $(vms) Rss"), 60)
+
+	t.Log("a pause keeps what was written before an earlier fork")
+	m.sh("fill box early 1; sb fork box child; intact child early; sb rm child; fill box late 1; sb pause box")
+	m.sh("sb fork box twin --count 2; for file in booted early late; do intact twin-1 $file; done")
+
+	t.Log("forks share their pages, and leave nothing mounted")
+	m.sh("intact twin-2 booted")
+	require.GreaterOrEqual(t, m.number("set -- $(vms); mapped $1 Shared_Clean"), 8)
+	require.NotContains(t, m.sh("cat /proc/mounts"), "coppice-memory")
+	m.sh("sb rm box twin-1 twin-2")
 }
 
 // serverShell starts and stops a server of the script's own.
@@ -151,8 +181,9 @@ counts() { x $1 'was=$(wc -l < /run/count); until test $(wc -l < /run/count) -gt
 		grep 'will continue after a resume' long
 		test -z "$(vms)"; coppice ls --json | grep -c '"holders": \[\]' | grep -x 3
 		down KILL; sleep 3; up; sb resume box; counts box
-		x box 'touch /run/go; until test -e /run/went; do sleep 0.1; done'
-		before=$(date +%%s); test $(x box date +%%s) -ge $((before - 1))`)
+		x box 'touch /run/go; until test -e /run/went; do sleep 0.1; done'`)
+	require.LessOrEqual(t, m.number("before=$(date +%%s); echo $((before - $(x box date +%%s)))"), 1,
+		"the guest's clock is behind by so many seconds")
 	require.Equal(t, "paused: files kept, processes kept, connections lost", m.survived("box"))
 
 	t.Log("a server that is stopped pauses it, and it resumes on a node restored from the bucket")
