@@ -26,6 +26,9 @@ import (
 // bootTimeout is long enough for an emulated guest on a busy host.
 const bootTimeout = 3 * time.Minute
 
+// maxClockLag is how far behind a guest's clock may have been set before it is set again.
+const maxClockLag = 500 * time.Millisecond
+
 func checkMachine() error {
 	if runtime.GOARCH != "amd64" {
 		return refused("sandboxes run only on x86-64")
@@ -221,7 +224,11 @@ func (s *session) wakeInNewVM(ctx context.Context, identity *guest.Identity) err
 	if err != nil {
 		return err
 	}
+	sent := time.Now()
 	woken, err := exchange(ctx, conn, s.wakeRequest(identity))
+	if err == nil && time.Since(sent) > maxClockLag { // It may have been loading pages before it set its clock.
+		err = s.callAgent(s.wakeRequest(nil))
+	}
 	if err != nil {
 		return err
 	}
