@@ -150,6 +150,18 @@ func (s *site) mountRoot(disk string) (unmount func()) {
 	return s.loopMount(disk+".img", disk)
 }
 
+func TestATemplateFromARegistryHasItsImagesVariablesUserAndDirectory(t *testing.T) {
+	t.Parallel()
+	s := newImageSite(t)
+	m := s.onQEMU()
+	s.sh(`mkdir -p tree/{app,bin,etc}; cp "$(command -v busybox)" tree/bin; ln -s busybox tree/bin/sh
+		echo user:x:1000:1000::/app:/bin/sh > tree/etc/passwd; tar -cf layer.tar -C tree .`)
+	s.push("app:1", imageOf(runtime.GOARCH, must(tarball.LayerFromFile(s.path("layer.tar")))))
+	require.Equal(t, "1 2 1000 /app", m.sh("%s", s.withRegistry(`
+		coppice template create app --from $R/app:1 --memory 128M -e B=2 $GUEST > /dev/null
+		sb create box --template app; x box 'echo $A $B $(busybox id -u) $PWD'`)))
+}
+
 func TestAnImageFromARegistryKeepsEveryAttributeOnBothKindsOfDisk(t *testing.T) {
 	need(t, "e2fsck", "resize2fs", "setfacl", "python3")
 	s := newImageSite(t)

@@ -361,6 +361,7 @@ func TestASandboxOutlastsItsClustersLeaderAndMovesBetweenNodes(t *testing.T) {
 		at $first mk box --from base --memory 128M --allow example.com
 		echo 'X-Key: 12345678' | at $first sb egress box --secret example.com
 		at $first x box 'echo kept > /run/file'; refused "running on node $first" at $second x box true`, guestDir)
+	m.sh(`at $first sb limits --sandboxes 1; refused 'limit on running' at $second mk other --from base --memory 128M`)
 	c.kill(leader)
 	require.Equal(t,
 		"kept\nwritten", m.sh(`at $first x box 'echo written > /file'; at $first sb pause box; at $second sb resume box
