@@ -95,8 +95,6 @@ func (f *renameFinder) byInode(was node) (node, error) {
 // sameKind reports whether two nodes exist, and both or neither are directories.
 func sameKind(a, b node) bool { return a.exists() && b.exists() && a.IsDir() == b.IsDir() }
 
-func (s *State) nodeAt(at *Path) (node, error) { return s.resolve(at, map[*Path]node{}) }
-
 // classOf asks the advisor what a node of a state is.
 func (h Host) classOf(s *State, n node) (advice.Class, error) {
 	if h.Advisor == nil {

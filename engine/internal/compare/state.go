@@ -44,6 +44,7 @@ type State struct {
 	History func(func(filesys.View) error) error
 
 	paths map[ino]*Path // by directory
+	dirs  map[*Path]node
 	tree  *advice.Tree
 }
 
@@ -133,6 +134,14 @@ func (s *State) resolve(at *Path, known map[*Path]node) (node, error) {
 	}
 	known[at.parent] = dir
 	return s.childAt(dir, at)
+}
+
+// nodeAt is resolve with the state's own memory of directories, so that many deep paths cost no more than their tree.
+func (s *State) nodeAt(at *Path) (node, error) {
+	if s.dirs == nil {
+		s.dirs = map[*Path]node{}
+	}
+	return s.resolve(at, s.dirs)
 }
 
 // at returns the node with a name in a directory.
