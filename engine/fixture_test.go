@@ -122,8 +122,8 @@ func (f *fixture) restart() {
 
 // halt stops the engine at once, and keeps the given share of what it had not synced.
 func (f *fixture) halt(unsyncedPercent int) {
+	f.link.fail(errUnplugged) // This comes first, or a flush could leave the bucket newer than what survives.
 	survivor := f.mem.CrashClone(vfs.CrashCloneCfg{UnsyncedDataPercent: unsyncedPercent, RNG: testRand()})
-	f.link.fail(errUnplugged)
 	_ = f.Close()
 	f.mem, f.link = smallHost(survivor), &link{memoryBucket: f.link.memoryBucket}
 }
