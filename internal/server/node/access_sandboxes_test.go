@@ -27,7 +27,7 @@ func (s *site) recordSandboxes() {
 	for name, template := range map[string]string{"secret-box": "", "template-secret": "secret"} {
 		root := must(s.victim.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: name, Kind: "block", Size: 1 << 20}))
 		record := fmt.Appendf(nil, `{"version": 1, "id": "00", "templateName": %q,
-			"checkpoints": {"kept": {}}, "tryCheckpoint": "kept", "sandbox": {"checkpoints": ["kept"],
+			"checkpoints": {"kept": {}, "spare": {}}, "sandbox": {"checkpoints": ["spare", "kept"],
 			"name": %q, "created": %q, "state": "stopped", "machineDisk": "gone",
 			"settings": {"env": ["KEY=private"]}}}`,
 			template, name, root.GetDisk().GetCreated().AsTime().Format(time.RFC3339Nano))

@@ -377,7 +377,7 @@ var routes = func() map[string]route {
 		{same, "SandboxService/SetSessionLimit", `{"name": "secret-box"}`},
 		{same, "SandboxService/CheckpointSandbox", `{"name": "secret-box"}`},
 		{same, "SandboxService/RollbackSandbox", `{"name": "secret-box"}`},
-		{same, "SandboxService/RemoveSandboxCheckpoint", `{"name": "secret-box", "checkpoint": "kept"}`},
+		{same, "SandboxService/RemoveSandboxCheckpoint", `{"name": "secret-box", "checkpoint": "spare"}`},
 		{same, "SandboxService/JoinCommand", `{"name": "secret-box", "id": "1"}`},
 		{same, "SandboxService/ListCommands", `{"name": "secret-box"}`},
 		{same, "SandboxService/SignalCommand", `{"name": "secret-box", "id": "1", "signal": 9}`},
