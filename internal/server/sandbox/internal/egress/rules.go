@@ -13,6 +13,8 @@ import (
 	"unicode"
 
 	"golang.org/x/net/idna"
+
+	"github.com/coppicefs/coppice/internal/socket"
 )
 
 const httpPort, httpsPort = 80, 443
@@ -71,7 +73,7 @@ func (r Rule) String() string {
 // Private reports whether the rule names an address that is otherwise refused.
 func (r Rule) Private() bool {
 	address, err := netip.ParseAddr(r.Host)
-	return err == nil && !isPublic(address)
+	return err == nil && !socket.IsPublic(address)
 }
 
 func (r Rule) matches(t Target) bool {
@@ -197,24 +199,8 @@ func (rules Rules) check(t Target) error {
 func (rules Rules) checkAddress(t Target, address netip.Addr) error {
 	at := Target{address.Unmap().String(), t.Port}
 	named := slices.ContainsFunc(rules, func(r Rule) bool { return r.Host == at.Host && r.matches(at) })
-	if err := rules.check(t); err != nil || named || isPublic(address) {
+	if err := rules.check(t); err != nil || named || socket.IsPublic(address) {
 		return err
 	}
 	return refusal(fmt.Sprintf("%s is not a public address, and no rule names it", at))
-}
-
-// reserved lists ranges that net/netip counts as global, but that lead to a provider's own services or wrap another
-// address.
-var reserved = []netip.Prefix{
-	netip.MustParsePrefix("0.0.0.0/8"), netip.MustParsePrefix("100.64.0.0/10"),
-	netip.MustParsePrefix("168.63.129.16/32"),
-	netip.MustParsePrefix("192.0.0.0/24"), netip.MustParsePrefix("198.18.0.0/15"), netip.MustParsePrefix("240.0.0.0/4"),
-	netip.MustParsePrefix("::/3"), netip.MustParsePrefix("2001::/32"), netip.MustParsePrefix("2002::/16"),
-	netip.MustParsePrefix("fec0::/10"),
-}
-
-func isPublic(address netip.Addr) bool {
-	address = address.Unmap().WithZone("")
-	return address.IsGlobalUnicast() && !address.IsPrivate() &&
-		!slices.ContainsFunc(reserved, func(p netip.Prefix) bool { return p.Contains(address) })
 }
