@@ -1,14 +1,10 @@
 package node
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
-	"os"
-	"path/filepath"
 	"regexp"
 	"strings"
 
@@ -17,33 +13,15 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/bucketspec"
+	"github.com/coppicefs/coppice/internal/server/secretfile"
 )
-
-const maxSecretFile = 64 << 10
-
-// readSecret returns a file's content, less the space and the byte order mark that an editor may put around it.
-func readSecret(path string) ([]byte, error) {
-	if !filepath.IsAbs(path) {
-		return nil, fmt.Errorf("%q must be an absolute path on the server's host", path)
-	}
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	content, err := io.ReadAll(io.LimitReader(f, maxSecretFile+1))
-	if len(content) > maxSecretFile {
-		return nil, fmt.Errorf("%s is larger than %d KiB", path, maxSecretFile>>10)
-	}
-	return bytes.Trim(bytes.TrimPrefix(content, []byte("\uFEFF")), " \t\r\n"), err
-}
 
 // ReadKey returns the key in a file. With no file, there is no key.
 func ReadKey(path string) ([]byte, error) {
 	if path == "" {
 		return nil, nil
 	}
-	key, err := readSecret(path)
+	key, err := secretfile.Read(path)
 	if err != nil {
 		return nil, fmt.Errorf("read the key: %w", err)
 	}
@@ -58,7 +36,7 @@ func readCredentials(path string) (backends.Credentials, error) {
 	if path == "" {
 		return nil, nil
 	}
-	content, err := readSecret(path)
+	content, err := secretfile.Read(path)
 	if err != nil {
 		return nil, fmt.Errorf("read the credentials: %w", err)
 	}
