@@ -10,9 +10,11 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/netip"
 	"net/url"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
@@ -54,12 +56,23 @@ func (c *caller) dial(ctx context.Context, network, address string) (conn net.Co
 	if c.opts.Server == "" {
 		conn, err = socket.Dial(ctx, c.opts.DataDir, socket.Control)
 	} else {
-		conn, err = (&net.Dialer{Timeout: c.dialTimeout()}).DialContext(ctx, network, address)
+		conn, err = (&net.Dialer{Timeout: c.dialTimeout(), Control: c.checkAddress}).DialContext(ctx, network, address)
 	}
 	if err != nil {
 		return nil, DialError{err}
 	}
 	return conn, nil
+}
+
+func (c *caller) checkAddress(_, address string, _ syscall.RawConn) error {
+	if c.opts.CheckAddress == nil {
+		return nil
+	}
+	resolved, err := netip.ParseAddrPort(address)
+	if err != nil {
+		return err
+	}
+	return c.opts.CheckAddress(resolved.Addr())
 }
 
 // addressTo returns a copy of a request that is ready for one server.

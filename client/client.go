@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/netip"
 	"net/url"
 	"regexp"
 	"slices"
@@ -35,6 +36,8 @@ type Options struct {
 	CA []byte
 	// Insecure allows a token to go to another machine without TLS.
 	Insecure bool
+	// CheckAddress, if it is set, may refuse each address that is about to be dialled, once its name has been resolved.
+	CheckAddress func(netip.Addr) error `json:"-"`
 }
 
 // Client is safe for concurrent use.

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"net"
 	"net/http"
 	"net/url"
@@ -24,6 +25,9 @@ import (
 
 // leaderWait is how long DialMount holds a forwarded connection while it waits for a direct one to the leader.
 const leaderWait = 20 * time.Millisecond
+
+// maxUpgradeResponse bounds the headers of the answer to an upgrade, in bytes.
+const maxUpgradeResponse = 64 << 10
 
 // upgradeResult is the outcome of asking one server to upgrade a connection.
 type upgradeResult struct {
@@ -110,7 +114,8 @@ func (c *caller) upgrade(ctx context.Context, server *url.URL, path, protocol st
 		conn = tls.Client(raw, config)
 	}
 	stop := context.AfterFunc(ctx, func() { _ = raw.Close() })
-	in := bufio.NewReader(conn)
+	limited := &io.LimitedReader{R: conn, N: maxUpgradeResponse}
+	in := bufio.NewReader(limited)
 	request := &http.Request{
 		Method: http.MethodGet, URL: &url.URL{Path: path},
 		Header: http.Header{"Connection": {"Upgrade"}, "Upgrade": {protocol}},
@@ -123,6 +128,7 @@ func (c *caller) upgrade(ctx context.Context, server *url.URL, path, protocol st
 		_ = raw.Close()
 		return upgradeResult{err: err}
 	}
+	limited.N = math.MaxInt64
 	return upgradeResult{conn: upgradedConn{conn, raw, in}, forwarded: forwarded(response)}
 }
 
@@ -144,10 +150,19 @@ func askToUpgrade(r *http.Request, out io.Writer, in *bufio.Reader) (response *h
 		Message string
 	}
 	if json.Unmarshal(body, &refusal) != nil || refusal.Code == 0 {
-		return nil, connect.NewError(connect.CodeUnavailable,
-			fmt.Errorf("%s: %.200s", response.Status, strings.TrimSpace(string(body))))
+		return nil, connect.NewError(connect.CodeUnavailable, statusError{response.StatusCode, string(body)})
 	}
 	return nil, connect.NewWireError(refusal.Code, errors.New(refusal.Message))
+}
+
+// statusError is an HTTP response that holds none of the API's errors.
+type statusError struct {
+	status int
+	body   string
+}
+
+func (e statusError) Error() string {
+	return fmt.Sprintf("%d %s: %.200s", e.status, http.StatusText(e.status), strings.TrimSpace(e.body))
 }
 
 // upgradedConn is an upgraded connection. It reads through the buffer that read the upgrade's response.
