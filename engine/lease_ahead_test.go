@@ -33,6 +33,7 @@ func filesThatHoldTheirNames(n int) map[string]string {
 func (h *host) walk(disk string) *walker {
 	ref := engine.Ref{Disk: disk}
 	w := &walker{mount: must(h.tryMount("", remote.Options{Ref: ref})), ref: ref}
+	synctest.Wait() // A connection's first notice drops everything, which includes what was opened ahead.
 	w.list()
 	return w
 }
@@ -224,6 +225,7 @@ func TestOpeningAheadLeavesOutWhatIsLargeOrOnlyInTheBucket(t *testing.T) {
 				w.cat(ino)
 			}
 		}
+		synctest.Wait() // A read returns before what it downloaded is in the cache.
 		ask(engine.Root)
 		ask(vfs.StatusIno)
 		ask(1 << 30)

@@ -24,11 +24,17 @@ type accessPattern struct {
 func (p *accessPattern) count() int {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.forgetOldMisses()
+	p.n++
+	return p.n
+}
+
+// forgetOldMisses starts the count afresh if the last miss was not recent. It needs mu.
+func (p *accessPattern) forgetOldMisses() {
 	if time.Since(p.last) > burstWindow {
 		p.n = 0
 	}
-	p.last, p.n = time.Now(), p.n+1
-	return p.n
+	p.last = time.Now()
 }
 
 // walk notes that a directory has been read.
@@ -38,15 +44,19 @@ func (p *accessPattern) walk() {
 	p.walking = time.Now()
 }
 
-// near notes a miss, and reports whether the inode's neighbours are likely to be wanted too.
+// near notes a miss, and reports whether the inode's neighbours are likely to be wanted too. Consecutive misses of one
+// inode count once, since each read of a file misses until its download has been written to the cache.
 func (p *accessPattern) near(ino filesys.Ino) bool {
 	const few = 8
-	n := p.count()
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.forgetOldMisses()
 	last := p.ino
+	if ino != last || p.n == 0 {
+		p.n++
+	}
 	p.ino = ino
-	return time.Since(p.walking) < burstWindow || n > few && max(ino, last)-min(ino, last) <= 4*neighbourhood
+	return time.Since(p.walking) < burstWindow || p.n > few && max(ino, last)-min(ino, last) <= 4*neighbourhood
 }
 
 // around yields the inode numbers on both sides of ino, nearest first.
