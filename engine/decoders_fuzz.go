@@ -3,6 +3,7 @@
 package engine
 
 import (
+	"context"
 	"maps"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
@@ -55,16 +56,16 @@ func decodeOp(b []byte) error {
 
 // decodeItems applies a list of edits, and audits the result as a file system.
 func decodeItems(b []byte) error {
-	t, batch := tree.NewStore(nil, 0).Open(tree.Ref{}), tree.Batch(b)
+	trees := tree.NewStore(nil, 0)
+	t, batch := trees.Open(tree.Ref{}), tree.Batch(b)
 	if err := batch.Check(); err != nil {
 		return err
 	} else if err := t.Prepare(batch); err != nil {
 		return err
 	}
 	t.Apply(batch)
-	audit := objectfs.NewAudit(false)
-	if err := t.Scan(nil, []byte{0xff}, func(item tree.Item) bool { audit.Item(item); return true }); err != nil {
-		return err
-	}
-	return audit.Finish(filesys.Totals{NextIno: Root + 1, Inodes: 1})
+	return filesys.AuditChange(context.Background(), filesys.Change{
+		Trees: trees, After: t.Freeze(), AfterTotals: filesys.Totals{NextIno: Root + 1, Inodes: 1},
+		HiddenInode: objectfs.HiddenInode,
+	})
 }

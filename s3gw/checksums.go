@@ -115,7 +115,7 @@ type checksumElement struct {
 }
 
 func elementOf(algorithm, checksum string) *checksumElement {
-	if algorithm == "" {
+	if known, _ := algorithmNamed(algorithm); known == nil { // A stored name can be any text, which XML cannot escape.
 		return nil
 	}
 	return &checksumElement{xml.Name{Local: "Checksum" + algorithm}, checksum}

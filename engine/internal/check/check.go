@@ -170,8 +170,12 @@ func (c *checker) checkEntry(state *record.State, walkAll bool) {
 
 // walk audits one tree as a file system, and names what its damaged bytes belong to.
 func (c *checker) walk(ref vfs.Ref, tenant string, state *record.State) {
-	root, isBlock := volume.StoredRoot(state), state.GetEntry().GetKind() == record.Kind_KIND_BLOCK
-	t, audit := c.trees.Open(root), objectfs.NewAudit(isBlock)
+	info, root := state.GetEntry(), volume.StoredRoot(state)
+	t, isBlock := c.trees.Open(root), info.GetKind() == record.Kind_KIND_BLOCK
+	audit := filesys.NewAudit(filesys.Change{
+		Trees: c.trees, After: root, AfterTotals: volume.DecodeTotals(state.GetTotals()),
+		Fixed: isBlock, ImageSize: info.GetSize(), Linked: info.GetLinkedTo() != 0, HiddenInode: objectfs.HiddenInode,
+	})
 	blame := func(key []byte, d Damage) {
 		d.Ref, d.Tenant = ref, tenant
 		if !isBlock { // The path stays empty if it is itself what is damaged.
@@ -210,7 +214,10 @@ func (c *checker) walk(ref vfs.Ref, tenant string, state *record.State) {
 			blame(item.Key, d)
 		},
 	})
-	err := audit.Finish(volume.DecodeTotals(state.GetTotals()))
+	err := audit.Finish()
+	if errors.Is(err, errs.ErrBucket) {
+		c.bucketFailure = err
+	}
 	if err != nil && readWhole && len(state.GetDeferred()) == 0 && c.stopped() == nil {
 		c.add(Damage{Ref: ref, Tenant: tenant, Problem: err.Error()})
 	}

@@ -22,7 +22,7 @@ func newLinked(t *testing.T) *fstest.FS {
 		linkfs.SetSource(txn, vfs.Root, &record.Source{Object: &record.Plain{}})
 		return nil
 	})
-	fs.Queues = true
+	fs.Queues, fs.Rules.Linked = true, true
 	return fs
 }
 

@@ -114,9 +114,10 @@ func (c content) putMetadata(t *filesys.Txn, n *filesys.Inode, kept vfs.Ino, loc
 func (t *Txn) fill(n *filesys.Inode, c content, kept vfs.Ino, lock *record.Lock) error {
 	c.putMetadata(t.fs, n, kept, lock)
 	n.Modified = c.modified
-	if !n.IsDir() {
-		n.Size = c.Size
+	if n.IsDir() {
+		return nil
 	}
+	n.Size = c.Size
 	if len(c.Extents) == 0 {
 		return nil
 	}

@@ -173,7 +173,11 @@ func (m Metadata) Parts(data filesys.Reader) (parts []Part, err error) {
 		return nil, err
 	}
 	for _, p := range stored.GetParts() {
-		parts = append(parts, decodePart(p))
+		part, err := decodePart(p)
+		if err != nil {
+			return nil, err
+		}
+		parts = append(parts, part)
 	}
 	return parts, nil
 }

@@ -23,7 +23,7 @@ type bucket struct {
 
 func newBucket(t testing.TB) bucket {
 	fs := fstest.New(t)
-	fs.NewAudit = objectfs.NewAudit(false)
+	fs.Rules.HiddenInode = objectfs.HiddenInode
 	return bucket{fs, &record.Entry{Id: 7}}
 }
 

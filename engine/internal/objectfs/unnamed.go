@@ -1,9 +1,12 @@
 package objectfs
 
 import (
+	"bytes"
+
 	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/internal/disk/fskey"
 	"github.com/coppicefs/coppice/internal/disk/tree"
+	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
 )
 
@@ -22,9 +25,13 @@ func hiddenInode(item tree.Item) (vfs.Ino, error) {
 	return 0, nil
 }
 
-// NewAudit returns an audit that accounts for versions and uploads too. Set isBlock for a block disk.
-func NewAudit(isBlock bool) filesys.Audit {
-	return filesys.Audit{Fixed: isBlock, HiddenInode: hiddenInode}
+// HiddenInode is for filesys.Change. It refuses a version or an upload whose key would lead a listing astray.
+func HiddenInode(item tree.Item) (vfs.Ino, error) {
+	objectKey, n := fskey.CutSeries(item.Key)
+	if CheckKey(objectKey) != nil || !bytes.Equal(item.Key, fskey.Series(fskey.KindOf(item.Key), objectKey, n)) {
+		return 0, errs.New(errs.ErrDamaged, "a version or an upload has the impossible key %.200q", objectKey)
+	}
+	return hiddenInode(item)
 }
 
 // HasUnnamed reports whether a tree holds anything that no path leads to.

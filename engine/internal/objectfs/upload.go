@@ -39,8 +39,11 @@ func (p Part) record() *record.Part {
 	}
 }
 
-func decodePart(m *record.Part) Part {
-	return Part{int(m.GetNumber()), m.GetSize(), time.Unix(0, m.GetModifiedUnixNano()), decodeSums(m.GetSums())}
+func decodePart(m *record.Part) (Part, error) {
+	if m.GetSize() < 0 {
+		return Part{}, errs.New(errs.ErrDamaged, "the stored part %d has a negative size", m.GetNumber())
+	}
+	return Part{int(m.GetNumber()), m.GetSize(), time.Unix(0, m.GetModifiedUnixNano()), decodeSums(m.GetSums())}, nil
 }
 
 // storeParts stores the list of an object's parts. Of their sums, only the checksums are still needed.
@@ -111,8 +114,14 @@ func (v View) Parts(upload Object, after, limit int) (parts []Part, err error) {
 	from, to := fskey.New(upload.ino, fskey.Part, uint64(after)+1), fskey.End(upload.ino, fskey.Part)
 	err = v.Scan(from, to, func(item tree.Item) (bool, error) {
 		m := &record.Part{}
-		err := record.Decode(item.Value, m)
-		parts = append(parts, decodePart(m))
+		if err := record.Decode(item.Value, m); err != nil {
+			return false, err
+		}
+		if m.GetNumber() < 1 || m.GetNumber() > MaxParts {
+			return false, errs.New(errs.ErrDamaged, "a stored part has the impossible number %d", m.GetNumber())
+		}
+		part, err := decodePart(m)
+		parts = append(parts, part)
 		return len(parts) < limit, err
 	})
 	return parts, err

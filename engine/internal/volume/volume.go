@@ -18,7 +18,7 @@ import (
 )
 
 // ImageIno is the inode of the one file that a block disk holds.
-const ImageIno = vfs.Root + 1
+const ImageIno = filesys.ImageIno
 
 // ErrRemoved is the error for a use of a volume that has left the catalog.
 var ErrRemoved = errs.New(errs.ErrStale, "the disk or checkpoint was removed")

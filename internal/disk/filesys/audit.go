@@ -1,7 +1,7 @@
 package filesys
 
 import (
-	"errors"
+	"context"
 	"hash/maphash"
 
 	"github.com/coppicefs/coppice/internal/disk/fskey"
@@ -9,149 +9,225 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// Audit checks that a tree's items, which it is given in order, make a consistent file system. It takes constant
-// memory: each fact on which two inodes must agree is hashed, and one inode adds the hash to a sum while the other
-// subtracts it.
-type Audit struct {
-	// Fixed is set for a block disk, whose image's inode does not count its extents.
-	Fixed bool
-	// HiddenInode returns the hidden inode that the item of a version or an upload stands for, or zero.
+// An audit decides whether a tree is a sound file system, given an earlier tree that is known to be one. It looks at
+// the items that differ, and so costs what has changed. To audit a whole tree is to audit a change from the empty one.
+//
+//   - Each new item must be well formed: see audit_item.go.
+//   - Each inode must count its own items rightly: see audit_inode.go.
+//   - Each fact that two items must both state is hashed. One item adds the hash to a sum and the other subtracts it,
+//     and an item that is removed does the opposite. So the sums end at zero. The hash has a random seed.
+//   - Each directory that has a new parent must lead to the root: see audit_tree.go.
+
+// Change is a step from one frozen tree of a disk or a checkpoint to another. Either may have unwritten nodes.
+// A link's own tree is no file system, and cannot be audited.
+type Change struct {
+	Trees *tree.Store
+	// Before must be the empty tree, or be sound with BeforeTotals and with the same value of Fixed.
+	Before, After             tree.Ref
+	BeforeTotals, AfterTotals Totals
+	// Fixed is set for a block disk, and ImageSize is then the size of After's image.
+	Fixed     bool
+	ImageSize int64
+	// Linked is set if After may show a linked bucket. BeforeLinked must be set if Before may, unless Linked is.
+	Linked, BeforeLinked bool
+	// HiddenInode returns the hidden inode that the item of a version or an upload stands for, or zero. It fails with
+	// ErrDamaged if the item is malformed. If it is nil, the tree may have no such items.
 	HiddenInode func(tree.Item) (Ino, error)
-
-	seed    maphash.Seed
-	balance uint64
-	found   Totals
-	fault   error
-
-	current                        Inode
-	names, entries, subdirectories int64
-	allocated, end, xattrBytes     int64
-	remote, source                 bool
 }
 
-// fact is a statement that two inodes must both make, such as that one is the parent of the other.
+// AuditChange fails with ErrDamaged unless the tree after a change is a sound file system. It reads nodes but no data,
+// and may wait for the bucket.
+func AuditChange(ctx context.Context, c Change) error {
+	// These two changes can make any item wrong, and only trees of linked buckets have them.
+	if c.BeforeLinked && !c.Linked || c.AfterTotals.Imported < c.BeforeTotals.Imported {
+		c.Before, c.BeforeTotals = tree.Ref{}, Totals{}
+	}
+	a := NewAudit(c)
+	err := c.Trees.Diff(c.Before, c.After, func(key []byte) error {
+		if err := ctx.Err(); err != nil {
+			return context.Cause(ctx)
+		}
+		a.changed(key)
+		return a.fault
+	})
+	if err != nil {
+		return err
+	}
+	return a.Finish()
+}
+
+// Audit is an audit in progress. Its memory grows only with the directories that have a new parent.
+type Audit struct {
+	change        Change
+	before, after View
+	fault         error // the first one
+
+	seed                  maphash.Seed
+	sums                  [len(disagreements)]uint64
+	newInodes, newOrphans int64
+	inode                 inodeAudit
+	depths                map[Ino]int64 // of directories that are known to lead to the root
+}
+
+// NewAudit starts an audit for a caller that walks a tree for reasons of its own. Before must be the empty tree.
+func NewAudit(c Change) *Audit {
+	before, after := c.Trees.Open(c.Before), c.Trees.Open(c.After)
+	return &Audit{
+		change: c, before: View{Tree: before.Waiting()}, after: View{Tree: after.Waiting()},
+		seed: maphash.MakeSeed(), depths: map[Ino]int64{Root: 0},
+	}
+}
+
+// Item checks the next item, in order of key, that the change has added.
+func (a *Audit) Item(item tree.Item) {
+	a.turnTo(Owner(item.Key))
+	a.checkShape(item)
+	if a.fault == nil {
+		a.checkAgainstInode(item)
+		a.count(item, 1)
+	}
+}
+
+// changed checks the next key whose item the change has added, replaced or removed.
+func (a *Audit) changed(key []byte) {
+	a.turnTo(Owner(key))
+	if a.inode.existed() || Owner(key) == 0 {
+		old, found, err := a.before.Tree.Get(key)
+		a.fail(err)
+		if found {
+			a.count(old, -1)
+		}
+	}
+	item, found, err := a.after.Tree.Get(key)
+	a.fail(err)
+	if found {
+		a.Item(item)
+	}
+}
+
+// Finish returns the first fault.
+func (a *Audit) Finish() error {
+	a.finishInode()
+	for topic, sum := range a.sums {
+		a.require(sum == 0, disagreements[topic])
+	}
+	for _, check := range []func(){a.checkRoot, a.checkTotals, a.checkDepthNote, a.checkImage} {
+		if a.fault == nil {
+			check()
+		}
+	}
+	return a.fault
+}
+
+// topic is a kind of fact.
+type topic int
+
+const (
+	listings topic = iota
+	parents
+	orphans
+	hiddenInodes
+)
+
+var disagreements = [...]string{
+	listings:     "a directory's names and its listing disagree",
+	parents:      "directory entries and inodes disagree",
+	orphans:      "the list of orphans does not match the inodes that have no name",
+	hiddenInodes: "versions or uploads do not match their inodes",
+}
+
+// fact is a statement that two items must both make, such as that a directory has an entry.
 type fact struct {
-	kind  fskey.Kind
-	dir   Ino
+	ino   Ino
 	entry DirEntry
 }
 
-func (a *Audit) count(by int, f fact) {
-	if a.seed == (maphash.Seed{}) {
-		a.seed = maphash.MakeSeed()
-	}
-	a.balance += uint64(by) * maphash.Comparable(a.seed, f)
+func (a *Audit) state(t topic, times int64, f fact) {
+	a.sums[t] += uint64(times) * maphash.Comparable(a.seed, f)
 }
 
-func (a *Audit) require(ok bool, ino Ino, what string) {
-	if !ok && a.fault == nil {
-		a.fault = errs.New(errs.ErrDamaged, "inode %d %s", ino, what)
-	}
-}
-
-// Item checks the tree's next item.
-func (a *Audit) Item(item tree.Item) {
-	if a.fault != nil {
-		return
-	}
-	ino, kind := Owner(item.Key), fskey.KindOf(item.Key)
-	switch {
-	case kind == fskey.Orphan:
-		a.found.Orphans++
-		a.count(1, fact{kind: fskey.Orphan, dir: Ino(fskey.Number(item.Key, 0))})
-	case kind == fskey.Version || kind == fskey.Upload:
-		var hidden Ino
-		hidden, a.fault = a.HiddenInode(item)
-		if hidden != 0 || kind == fskey.Upload { // Only a delete marker has no inode.
-			a.count(1, fact{kind: fskey.Version, dir: hidden})
-		}
-	case kind == fskey.NullVersion || kind == fskey.Uncertain || fskey.Lock <= kind && kind <= fskey.Conflict:
-		// These are stored under inode 0, and no inode has to agree with them.
-	case kind == fskey.Inode:
-		a.finishInode()
-		a.fault = errors.Join(a.fault, a.current.decode(ino, item.Value))
-		a.found.Inodes++
-		if ino < firstImported {
-			a.found.NextIno = ino + 1
-		}
-	case ino != a.current.Ino || kind == 0:
-		a.require(false, ino, "is gone, but left items behind")
-	default:
-		a.fault = a.checkPart(item)
-	}
-}
-
-// checkPart checks an item that belongs to the current inode.
-func (a *Audit) checkPart(item tree.Item) error {
-	n := &a.current
-	switch kind := fskey.KindOf(item.Key); kind {
+// count adds an item to the sums and to its inode's tally if times is 1, and takes it out if times is -1.
+func (a *Audit) count(item tree.Item, times int64) {
+	ino, t := Owner(item.Key), &a.inode.tally
+	switch fskey.KindOf(item.Key) {
+	case fskey.Inode:
+		a.newInodes += times
+	case fskey.Orphan:
+		a.newOrphans += times
+		a.state(orphans, times, fact{ino: Ino(fskey.Number(item.Key, 0))})
+	case fskey.Version, fskey.Upload:
+		a.countHidden(item, times)
 	case fskey.Parent:
-		a.names++
-		entry := DirEntry{Ino: n.Ino, Type: n.Type(), Cookie: Cookie(fskey.Number(item.Key, 1))}
-		a.count(-1, fact{fskey.Parent, Ino(fskey.Number(item.Key, 0)), entry})
-	case fskey.Source:
-		a.source = true
+		t.names += times
+		a.inode.moved = true
+		a.countParent(item, a.inode.is.Type(), times)
+	case fskey.Target:
+		t.targetBytes += times * blobLen(item)
 	case fskey.Xattr:
-		a.xattrBytes += int64(len(fskey.Suffix(item.Key)) + 1)
-	case fskey.Name, fskey.Listing:
+		t.xattrBytes += times * int64(len(fskey.Suffix(item.Key))+1)
+	case fskey.Name:
 		e, err := decodeEntry(item)
-		if kind == fskey.Listing {
-			a.count(-1, fact{fskey.Listing, n.Ino, e})
-			return err
-		}
-		a.count(1, fact{fskey.Listing, n.Ino, e})
-		e.Name = ""
-		a.count(1, fact{fskey.Parent, n.Ino, e})
-		a.entries++
+		a.fail(err)
+		t.entries += times
 		if e.IsDir() {
-			a.subdirectories++
+			t.subdirectories += times
 		}
-		return err
+		a.state(listings, times, fact{ino, e})
+		e.Name = ""
+		a.state(parents, times, fact{ino, e})
+	case fskey.Listing:
+		e, err := decodeEntry(item)
+		a.fail(err)
+		a.state(listings, -times, fact{ino, e})
 	case fskey.Extent:
 		e, err := decodeExtent(item)
-		a.require(e.From >= a.end, n.Ino, "has overlapping extents")
-		a.require(!e.IsData() || e.To <= n.Size, n.Ino, "has data past its end")
-		a.remote = a.remote || e.Remote
-		a.allocated, a.end = a.allocated+e.To-e.From, e.To
-		return errors.Join(err, a.fault)
+		a.fail(err)
+		t.allocated += times * (e.To - e.From)
+	case fskey.Source:
+		a.inode.sourceChanged = true
 	}
-	return nil
 }
 
-func (a *Audit) finishInode() {
-	n := &a.current
-	if n.Ino == 0 {
+func (a *Audit) countParent(item tree.Item, fileType uint32, times int64) {
+	entry := DirEntry{Ino: Owner(item.Key), Type: fileType, Cookie: Cookie(fskey.Number(item.Key, 1))}
+	a.state(parents, -times, fact{Ino(fskey.Number(item.Key, 0)), entry})
+}
+
+func (a *Audit) countHidden(item tree.Item, times int64) {
+	if a.change.HiddenInode == nil {
+		a.require(false, "the tree cannot have versions or uploads")
 		return
 	}
-	links := a.names
-	if n.IsDir() && (a.names == 1 || n.Ino == Root) {
-		links = 2 + a.subdirectories
-	} else if n.isHidden() {
-		links++
-		a.count(-1, fact{kind: fskey.Version, dir: n.Ino})
+	hidden, err := a.change.HiddenInode(item)
+	a.fail(err)
+	if hidden != 0 || fskey.KindOf(item.Key) == fskey.Upload { // Only a delete marker has no inode.
+		a.state(hiddenInodes, times, fact{ino: hidden})
 	}
-	if links == 0 {
-		a.count(-1, fact{kind: fskey.Orphan, dir: n.Ino})
-	}
-	a.require(int64(n.Links) == links, n.Ino, "has a wrong link count")
-	a.require(!n.IsDir() || n.Size == a.entries, n.Ino, "has a wrong count of entries")
-	a.require(a.Fixed || n.Allocated == a.allocated, n.Ino, "has a wrong count of allocated bytes")
-	a.require(n.xattrBytes == a.xattrBytes, n.Ino, "has a wrong count of attributes")
-	a.require(!a.remote || a.source, n.Ino, "has bytes in a linked bucket, but no object there")
-	a.remote, a.source = false, false
-	a.names, a.entries, a.subdirectories, a.allocated, a.end, a.xattrBytes = 0, 0, 0, 0, 0, 0
 }
 
-// Finish returns the first fault, given the totals that the catalog holds for the tree.
-func (a *Audit) Finish(totals Totals) error {
-	a.finishInode()
-	switch {
-	case a.fault != nil:
-		return a.fault
-	case a.balance != 0:
-		return errs.New(errs.ErrDamaged, "directory entries and inodes disagree")
-	case a.found.Inodes != totals.Inodes || a.found.Orphans != totals.Orphans || a.found.NextIno > totals.NextIno:
-		return errs.New(errs.ErrDamaged, "the catalog's counts of inodes are wrong")
+// fail records an error, unless it is nil or is not the first.
+func (a *Audit) fail(err error) {
+	if a.fault == nil {
+		a.fault = err
 	}
-	return nil
+}
+
+func (a *Audit) require(ok bool, problem string) {
+	if !ok {
+		a.fail(errs.New(errs.ErrDamaged, "%s", problem))
+	}
+}
+
+// requireOfInode is like require, for a problem of the current inode.
+func (a *Audit) requireOfInode(ok bool, problem string) {
+	if !ok {
+		a.fail(errs.New(errs.ErrDamaged, "inode %d %s", a.inode.ino, problem))
+	}
+}
+
+// hasAny reports whether the new tree has a key that is at least from and less than to.
+func (a *Audit) hasAny(from, to []byte) bool {
+	found, err := a.after.HasAny(from, to)
+	a.fail(err)
+	return found
 }

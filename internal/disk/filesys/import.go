@@ -82,10 +82,15 @@ func (v View) ReadDirOldestFirst(dir Ino, after, through Cookie, limit int) (ent
 
 // A checkpoint that imports an inode must not take a number that its disk may use, since the disk can be rolled back
 // to it. So each checkpoint has a range of its own, above firstImported.
-const firstImported Ino = 1 << 62
+const (
+	firstImported        Ino = 1 << 62
+	importsPerCheckpoint     = 1 << 30
+)
 
 // importedIno returns the number of the n-th inode that a checkpoint imports.
-func importedIno(checkpoint, n uint64) Ino { return firstImported | Ino(checkpoint<<30+n) }
+func importedIno(checkpoint, n uint64) Ino {
+	return firstImported | Ino(checkpoint*importsPerCheckpoint+n)
+}
 
 // Queue adds an inode to a linked disk's write-back queue, as one that has just changed.
 func (t *Txn) Queue(ino Ino) {

@@ -33,12 +33,17 @@ func (v View) OriginalTime(file Attr) (time.Time, error) {
 	if !found {
 		return file.Modified, err
 	}
-	in := wire.NewReader(item.Value)
-	stamp, original := readTime(&in), readTime(&in)
+	stamp, original, err := decodeStamp(item.Value)
 	if !stamp.Equal(file.Modified) {
 		original = file.Modified
 	}
-	return original, in.Finish("a merge's stamp")
+	return original, err
+}
+
+func decodeStamp(value []byte) (stamp, original time.Time, err error) {
+	in := wire.NewReader(value)
+	stamp, original = readTime(&in), readTime(&in)
+	return stamp, original, in.Finish("a merge's stamp")
 }
 
 // OnlyStamped reports whether a key that differs from an older tree's does so only because of Stamp.

@@ -20,3 +20,6 @@ type (
 
 // Root is a disk's top directory.
 const Root = vfs.Root
+
+// ImageIno is the inode of the one file that a block disk holds.
+const ImageIno = Root + 1

@@ -28,8 +28,10 @@ type FS struct {
 	Limit  int64
 	Queues bool
 	Open   map[vfs.Ino]bool
-	// NewAudit is the state from which each Audit starts.
-	NewAudit filesys.Audit
+	// Rules says what kind of tree an audit should expect. Its trees and totals are ignored.
+	Rules filesys.Change
+
+	audited Snapshot // the last state that passed Audit
 }
 
 // Data stands in for the journal.
@@ -111,17 +113,32 @@ func (fs *FS) MustEdit(operate func(*filesys.Txn) error) {
 	}
 }
 
-// Audit checks the whole tree.
+// Snapshot is a frozen state of a file system. The zero Snapshot is the empty tree.
+type Snapshot struct {
+	Root   tree.Ref
+	Totals filesys.Totals
+}
+
+// Snapshot returns the present state.
+func (fs *FS) Snapshot() Snapshot { return Snapshot{fs.Tree.Freeze(), fs.Totals} }
+
+// AuditSince checks the change from a sound state to the present one.
+func (fs *FS) AuditSince(before Snapshot) error {
+	c := fs.Rules
+	c.Trees, c.Before, c.BeforeTotals = fs.Trees, before.Root, before.Totals
+	c.After, c.AfterTotals = fs.Tree.Freeze(), fs.Totals
+	return filesys.AuditChange(fs.T.Context(), c)
+}
+
+// Audit checks the whole tree. It fails the test unless an audit of the change since the last sound state agrees.
 func (fs *FS) Audit() error {
-	audit := fs.NewAudit
-	err := fs.Tree.Scan(nil, []byte{0xff}, func(item tree.Item) bool {
-		audit.Item(item)
-		return true
-	})
-	if err != nil {
-		return err
+	fs.T.Helper()
+	whole, change := fs.AuditSince(Snapshot{}), fs.AuditSince(fs.audited)
+	require.Equal(fs.T, whole == nil, change == nil, "the whole tree: %v; the change: %v", whole, change)
+	if whole == nil {
+		fs.audited = fs.Snapshot()
 	}
-	return audit.Finish(fs.Totals)
+	return whole
 }
 
 // Lookup returns the attributes at a path. The root's path is ".".
