@@ -4,7 +4,17 @@ import "bytes"
 
 // Diff visits, in order, each key whose item differs between two frozen trees, until visit fails. It skips the subtrees
 // that they share, so its cost is proportional to the changes.
-func (s *Store) Diff(a, b Ref, visit func(key []byte) error) (err error) {
+func (s *Store) Diff(a, b Ref, visit func(key []byte) error) error {
+	return s.DiffItems(a, b, func(inA, inB Item) error {
+		if inA.Key == nil {
+			return visit(inB.Key)
+		}
+		return visit(inA.Key)
+	})
+}
+
+// DiffItems is Diff, but visits each tree's item. That of a tree which lacks the key is zero.
+func (s *Store) DiffItems(a, b Ref, visit func(inA, inB Item) error) (err error) {
 	left, right := newCursor(a), newCursor(b)
 	for len(left)+len(right) > 0 && err == nil {
 		switch l, r := left.level(), right.level(); {
@@ -24,21 +34,21 @@ func (s *Store) Diff(a, b Ref, visit func(key []byte) error) (err error) {
 
 // diffItems consumes the lesser of two cursors' next items, or both if their keys are equal, and visits the key if the
 // trees differ there.
-func diffItems(left, right *cursor, visit func(key []byte) error) error {
+func diffItems(left, right *cursor, visit func(l, r Item) error) error {
 	l, r := left.item(), right.item()
 	order := bytes.Compare(l.Key, r.Key)
 	switch {
 	case len(*right) == 0 || len(*left) > 0 && order < 0:
 		left.skip()
-		return visit(l.Key)
+		return visit(l, Item{})
 	case len(*left) == 0 || order > 0:
 		right.skip()
-		return visit(r.Key)
+		return visit(Item{}, r)
 	}
 	left.skip()
 	right.skip()
 	if l.Data != r.Data || !bytes.Equal(l.Value, r.Value) {
-		return visit(l.Key)
+		return visit(l, r)
 	}
 	return nil
 }

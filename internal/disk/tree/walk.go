@@ -57,3 +57,20 @@ func (s *Store) loadForWalk(ref Ref, background bool) (*node, error) {
 	}
 	return s.read(ref.Stored(), false)
 }
+
+// Expand visits what the top node of a frozen subtree holds: an interior node's children, or a leaf's items. It may
+// wait for the bucket.
+func (s *Store) Expand(ref Ref, child func(Ref), item func(Item)) error {
+	n, err := s.load(ref, true)
+	if err != nil {
+		return err
+	}
+	for i := range n.slots {
+		if n.leaf() {
+			item(n.item(i))
+		} else {
+			child(n.children[i])
+		}
+	}
+	return nil
+}
