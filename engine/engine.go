@@ -25,6 +25,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/lease"
 	"github.com/coppicefs/coppice/engine/internal/links"
 	"github.com/coppicefs/coppice/engine/internal/objects"
+	"github.com/coppicefs/coppice/engine/internal/push"
 	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/engine/internal/volume"
 	"github.com/coppicefs/coppice/internal/project"
@@ -39,6 +40,7 @@ type Engine struct {
 	catalog      *catalog.Catalog
 	history      *history.History
 	objects      *objects.Service
+	push         *push.Service
 	defragmenter *volume.Defragmenter
 	leadership   *cluster.Leadership // nil on a single server
 	refusals     *refusalLimiter
@@ -148,6 +150,7 @@ func newEngine(s *store.Store, o Options, leadership *cluster.Leadership) *Engin
 		Store: s, Catalog: c, Now: o.now, Log: o.Log, ReadOnly: o.ReadOnly,
 		KeepAutomatic: o.KeepAutomatic, ComparisonBytes: o.Memory / 4, Advisor: project.Advisor{},
 	})
+	e.push = push.New(push.Config{Store: s, Catalog: c, History: e.history, IndexBytes: o.Memory / 8})
 	c.Watcher = e.history.Watcher()
 	c.Registry = auth.NewRegistry(auth.Config{Store: s, Reclaimer: c, Now: o.now, Log: o.Log})
 	c.Volumes = volume.NewGroup(volume.Config{

@@ -27,6 +27,8 @@ var (
 	ErrBucket       = vfs.ErrBucket
 	ErrFenced       = vfs.ErrFenced
 	ErrUnavailable  = vfs.ErrUnavailable
+	ErrMoved        = vfs.ErrMoved
+	ErrSealed       = vfs.ErrSealed
 	ErrWrongKey     = vfs.ErrWrongKey
 	ErrCold         = vfs.ErrCold
 	ErrNewerFormat  = vfs.ErrNewerFormat

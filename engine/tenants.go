@@ -40,6 +40,8 @@ type TenantOptions struct {
 	// ServerBucketFallback lets its data wait in the server's bucket while its own is down or slow. Otherwise that data
 	// waits in the journal, up to the tenant's share.
 	ServerBucketFallback *bool
+	// Regions are those of a fleet that it may be in. None is any. The engine only stores them.
+	Regions *[]string
 }
 
 // applyTo returns a changed copy of a tenant's settings, which may be nil.
@@ -51,6 +53,7 @@ func (o TenantOptions) applyTo(before *record.Settings) (*record.Settings, error
 	setIfGiven(&s.Quota, o.Quota)
 	setIfGiven(&s.LinkCredentialsFile, o.LinkCredentialsFile)
 	setIfGiven(&s.ServerBucketFallback, o.ServerBucketFallback)
+	setIfGiven(&s.Regions, o.Regions)
 	if s.GetServerBucketFallback() && s.GetBucket() == nil && o.BucketURL == nil {
 		return nil, errs.New(ErrInvalid, "only a tenant with a bucket of its own can fall back on the server's")
 	}

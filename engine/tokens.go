@@ -121,6 +121,9 @@ func (a *Access) findToken(id string) (*record.Entry, error) {
 	if token == nil || !a.caller.Manages(token) {
 		return nil, errs.New(ErrNotFound, "there is no token %.20q", id)
 	}
+	if a.engine.catalog.Registry.Tenant(token.GetTenant()).Sealed() { // The destination has the token that counts.
+		return nil, ErrMoved
+	}
 	return token, nil
 }
 

@@ -50,6 +50,10 @@ var (
 	// ErrUnavailable means that this node does not lead its cluster, or cannot reach a majority. A change
 	// that fails with it may yet survive.
 	ErrUnavailable = errs.ErrUnavailable
+	// ErrMoved is the ErrUnavailable of a tenant that another cluster serves, or is about to.
+	ErrMoved = errs.ErrMoved
+	// ErrSealed is the ErrBusy of a tenant's move that can no longer be abandoned.
+	ErrSealed = errs.ErrSealed
 	// ErrWrongKey means that the key, or having none, does not suit the bucket.
 	ErrWrongKey = errs.ErrWrongKey
 	// ErrCold means that a read that must not wait would have had to wait.

@@ -49,6 +49,12 @@ var (
 	ErrDeadlock     = errors.New("waiting for the lock would deadlock")
 )
 
+// The errors of a tenant's move between clusters.
+var (
+	ErrMoved  = New(ErrUnavailable, "the tenant is moving to another cluster, or has just moved")
+	ErrSealed = New(ErrBusy, "the tenant has been sealed, so its move can only go forward")
+)
+
 // ErrExclusive is the ErrBusy of a session that cannot open a disk, because it or another writer wants exclusive use.
 var ErrExclusive = New(ErrBusy, "exclusive use allows one writer")
 

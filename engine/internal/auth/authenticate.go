@@ -37,7 +37,7 @@ func (r *Registry) authenticate(id, from string, proves func(stored *record.Entr
 	if t == nil || !proves(t.info) {
 		return r.refuse(from, errs.New(errs.ErrBadToken, "the token is wrong, or was revoked"))
 	}
-	caller := &Caller{registry: r, tenant: t.tenant, token: t.info, ended: t.ended, from: from}
+	caller := &Caller{registry: r, tenant: t.tenant, token: t.info, ended: t.ended, own: t.ended, from: from}
 	return caller, caller.Check(context.Background())
 }
 
@@ -49,5 +49,6 @@ func (r *Registry) refuse(from string, reason error) (*Caller, error) {
 
 // Operator returns the Caller for whoever opened the engine, and for the engine's own work in a tenant.
 func (r *Registry) Operator(tenant *Tenant) *Caller {
-	return &Caller{registry: r, tenant: tenant, operator: true, ended: r.Store.Lifetime()}
+	life := r.Store.Lifetime()
+	return &Caller{registry: r, tenant: tenant, operator: true, ended: tenant.visit(life), own: life}
 }

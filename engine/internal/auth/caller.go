@@ -15,7 +15,8 @@ type Caller struct {
 	tenant   *Tenant
 	operator bool
 	token    *record.Entry   // nil for the operator
-	ended    context.Context // cancelled, with the reason, when the token ends or the engine closes
+	own      context.Context // cancelled, with the reason, when the token ends or the engine closes
+	ended    context.Context // cancelled then too, and when the tenant is sealed
 	from     string
 }
 
@@ -109,7 +110,7 @@ func (c *Caller) Token() *record.Entry { return c.token }
 // Grant returns what the caller's token allows, or nil for the operator.
 func (c *Caller) Grant() *record.Token { return c.token.GetToken() }
 
-// Context is cancelled, with the reason, when the caller's token ends or the engine closes.
+// Context is cancelled, with the reason, when the caller's token ends, its tenant moves or the engine closes.
 func (c *Caller) Context() context.Context { return c.ended }
 
 // From says where the caller's requests come from. It may be empty.
@@ -122,7 +123,7 @@ func (c *Caller) In(tenant string) (*Caller, error) {
 		return nil, err
 	}
 	moved := *c
-	moved.tenant = t
+	moved.tenant, moved.ended = t, t.visit(c.own)
 	return &moved, nil
 }
 

@@ -2,6 +2,7 @@ package auth
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -28,6 +29,10 @@ type recentPurges struct {
 }
 
 func (p *recentPurges) add(purged []vfs.Ref) {
+	purged = slices.DeleteFunc(slices.Clone(purged), func(ref vfs.Ref) bool { return ref == vfs.Ref{} })
+	if len(purged) == 0 { // They were parts of an interrupted push.
+		return
+	}
 	if time.Since(p.last) > PurgeNoticeTime {
 		*p = recentPurges{}
 	}

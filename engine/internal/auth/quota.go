@@ -7,6 +7,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/lockorder"
+	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
@@ -29,10 +30,19 @@ type quotaState struct {
 	purges      recentPurges
 }
 
+// quotaInForce is zero for none. It is doubled during a move, whose snapshots keep what the tenant has overwritten.
+func (t *Tenant) quotaInForce() int64 {
+	quota := t.Settings().GetQuota()
+	if t.Move().GetStage() == record.Move_STAGE_SENDING {
+		return max(quota, 2*quota)
+	}
+	return quota
+}
+
 // RequireQuota returns an error unless the quota has room for a change that adds n bytes. Deletes always have room, and
 // changes of metadata have room up to twice the quota. The caller holds no lock.
 func (t *Tenant) RequireQuota(priority journal.Priority, n int64) error {
-	quota := t.Settings().GetQuota()
+	quota := t.quotaInForce()
 	fits := func() bool { return t.Used()+n <= quota || priority != journal.UserData && t.Used()/2 <= quota }
 	if quota == 0 || priority == journal.Freeing || fits() {
 		return nil
@@ -68,7 +78,7 @@ func (t *Tenant) RequireQuota(priority journal.Priority, n int64) error {
 // Room is the account's Room, within the quota.
 func (t *Tenant) Room() int64 {
 	room := t.Account.Room()
-	if quota := t.Settings().GetQuota(); quota > 0 {
+	if quota := t.quotaInForce(); quota > 0 {
 		return max(0, min(room, quota-t.Used()))
 	}
 	return room
@@ -77,7 +87,7 @@ func (t *Tenant) Room() int64 {
 // RequireCouldFit refuses n more bytes if they would exceed the quota even after every purge. It purges nothing, so it
 // comes before a request whose size is known. The caller holds no lock.
 func (t *Tenant) RequireCouldFit(n int64) error {
-	quota := t.Settings().GetQuota()
+	quota := t.quotaInForce()
 	if quota == 0 || n <= 0 || n <= quota-t.Used() {
 		return nil
 	}

@@ -77,6 +77,9 @@ func (r *Registry) setTenant(info *record.Entry) {
 		r.tenants[info.GetId()] = t
 	}
 	t.info.Store(info)
+	if t.Sealed() {
+		r.endCallers(t)
+	}
 	if info.GetSettings().GetLeaving() {
 		r.dropName(t)
 	} else {
@@ -99,12 +102,15 @@ func (r *Registry) setToken(info *record.Entry) error {
 	t := &token{info: info, tenant: tenant}
 	old := r.tokens[info.GetId()]
 	if old != nil && proto.Equal(old.info.GetToken(), info.GetToken()) {
-		t.ended, t.revoke = old.ended, old.revoke
+		t.ended, t.end = old.ended, old.end
 	} else {
 		if old != nil {
-			old.revoke()
+			old.end(errRevoked)
 		}
-		t.ended, t.revoke = newTokenContext(r.Store.Lifetime(), info.GetToken())
+		t.ended, t.end = newTokenContext(r.Store.Lifetime(), info.GetToken())
+	}
+	if tenant.Sealed() {
+		t.end(errs.ErrMoved)
 	}
 	r.tokens[info.GetId()], r.tokensByName[info.GetName()] = t, t
 	return nil
@@ -118,11 +124,12 @@ func (r *Registry) Remove(id uint64) {
 		r.dropName(t)
 		delete(r.tenants, id)
 		t.Close()
+		t.endVisitsSoon()
 	}
 	if t := r.tokens[id]; t != nil {
 		delete(r.tokensByName, t.info.GetName())
 		delete(r.tokens, id)
-		t.revoke()
+		t.end(errRevoked)
 	}
 }
 
@@ -170,15 +177,20 @@ func (r *Registry) FindTenant(ctx context.Context, caller *Caller, name string) 
 	if t == nil {
 		return nil, errs.New(errs.ErrNotFound, "there is no tenant %.80q", name)
 	}
+	if !t.Served() {
+		return nil, errs.ErrMoved
+	}
 	return t, nil
 }
 
-// Tenants returns the tenants in order of name, without those that are being removed.
+// Tenants returns the tenants in order of name, without those that are being removed or are not served.
 func (r *Registry) Tenants() (tenants []*Tenant) {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
 	for _, name := range slices.Sorted(maps.Keys(r.tenantsByName)) {
-		tenants = append(tenants, r.tenantsByName[name])
+		if t := r.tenantsByName[name]; t.Served() {
+			tenants = append(tenants, t)
+		}
 	}
 	return tenants
 }

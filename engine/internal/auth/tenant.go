@@ -15,6 +15,7 @@ type Tenant struct {
 	registry *Registry
 	info     atomic.Pointer[record.Entry] // The record is replaced, and never changed.
 	quota    quotaState
+	visits   visits
 }
 
 func newTenant(r *Registry, info *record.Entry) *Tenant {

@@ -30,18 +30,18 @@ var (
 type token struct {
 	info   *record.Entry
 	tenant *Tenant
-	ended  context.Context // cancelled, with the reason, when the token expires or is revoked
-	revoke func()
+	ended  context.Context // cancelled, with the reason, when the token expires, is revoked or moves
+	end    func(reason error)
 }
 
-func newTokenContext(engine context.Context, grant *record.Token) (ended context.Context, revoke func()) {
+func newTokenContext(engine context.Context, grant *record.Token) (ended context.Context, end func(error)) {
 	ended, cancel := context.WithCancelCause(engine)
 	stopTimer := func() {}
 	if expires := grant.GetExpiresUnixNano(); expires != 0 {
 		ended, stopTimer = context.WithDeadlineCause(ended, time.Unix(0, expires), errExpired)
 	}
-	return ended, func() {
-		cancel(errRevoked)
+	return ended, func(reason error) {
+		cancel(reason)
 		stopTimer()
 	}
 }

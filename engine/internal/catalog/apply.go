@@ -23,6 +23,10 @@ func (c *Catalog) apply(op *record.Op) error {
 	for _, id := range op.GetRemoves() {
 		c.removeID(id)
 	}
+	c.lastID = max(c.lastID, op.GetLastId())
+	for _, receipt := range op.GetMovedReceipts() {
+		c.keepReceipt(receipt)
+	}
 	c.keepReceipt(op.GetReceipt())
 	c.applyResume(op.GetResume())
 	if e := c.entries[op.GetRollback().GetDisk()]; e != nil {
@@ -67,7 +71,11 @@ func (c *Catalog) put(put *record.Put) error {
 	if source == nil && put.GetCopyOf() != 0 {
 		return missingEntry(put.GetCopyOf())
 	}
-	if old := c.entries[info.GetId()]; old != nil && info.IsDeleted() && !old.Info().IsDeleted() {
+	old := c.entries[info.GetId()]
+	if old != nil && info.IsSealed() && !old.Info().IsSealed() {
+		return c.replaceForSeal(old, info)
+	}
+	if old != nil && info.IsDeleted() && !old.Info().IsDeleted() {
 		c.replaceForDeletion(old)
 	}
 	if err := c.set(info); err != nil {
@@ -75,11 +83,17 @@ func (c *Catalog) put(put *record.Put) error {
 	}
 	c.Volumes.MarkChanged(info.GetId())
 	e := c.entries[info.GetId()]
-	if e == nil || source == nil {
+	if e == nil {
 		return nil
 	}
-	e.CopyFrom(source.Volume)
-	if e.Tenant() != source.Tenant() {
+	if source != nil {
+		e.CopyFrom(source.Volume)
+	}
+	if state := put.GetState(); state != nil {
+		e.Adopt(state)
+		e.Leases.Load(state.GetLeases())
+	}
+	if source != nil && e.Tenant() != source.Tenant() {
 		return c.noteSharing(e.Tenant())
 	}
 	return nil
@@ -109,6 +123,9 @@ func (c *Catalog) set(info *record.Entry) error {
 	c.lastID = max(c.lastID, info.GetTokensEndedThrough())
 
 	e := c.entries[info.GetId()]
+	if e.Name() != info.GetName() {
+		c.dropName(e)
+	}
 	e.SetInfo(info)
 	c.Watcher.Changed(e, was)
 	c.purgeOrder.update(was, info)

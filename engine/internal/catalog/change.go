@@ -22,10 +22,13 @@ type Change struct {
 	Privileged bool
 	// SavesState is set for a rollback or the end of a try, whose checkpoint may take the catalog past its limit.
 	SavesState bool
+	// PastLimit lets the op take the catalog past its limit. It is for a sealed tenant, which has nowhere else to go.
+	PastLimit bool
 	// After, if it is set, runs once the op has been applied, with the catalog still locked.
 	After func()
 
 	newestID      uint64            // the catalog's lastID, once the op is applied
+	skipped       int               // the ids up to newestID that no new entry takes
 	purgeLogs     []func()          // for the entries that the op purges to make room
 	endedSessions []*volume.Session // those on the entries that the op removes
 }
@@ -33,8 +36,14 @@ type Change struct {
 // NewestID returns the highest id that has been given out, with those of this op. The next entry gets the one after it.
 func (ch *Change) NewestID() uint64 { return ch.newestID }
 
-// SkipID leaves an id unused.
-func (ch *Change) SkipID() { ch.newestID++ }
+// SkipIDs leaves n ids unused.
+func (ch *Change) SkipIDs(n uint64) {
+	ch.newestID += n
+	ch.skipped += int(n)
+}
+
+// UseSkippedID is for an entry that the op puts under an id which this op, or an earlier one, has skipped.
+func (ch *Change) UseSkippedID() { ch.skipped-- }
 
 // Add has the op add an entry to the caller's tenant, and returns its record to fill in. The entry is of the same kind
 // as the source, and gets a copy of its tree. A source with no id only gives the kind and the size.

@@ -104,7 +104,7 @@ func (o NewDisk) template() (*record.Entry, error) {
 	default:
 		return nil, errs.New(errs.ErrInvalid, "%q is not a kind of disk", o.Kind)
 	}
-	if err := checkSize(template); err != nil {
+	if err := CheckSize(template); err != nil {
 		return nil, err
 	}
 	if o.Link != nil && (o.Kind == KindBlock || o.ObjectLock || o.Fill != nil) {
@@ -131,7 +131,8 @@ func (o NewDisk) checkFillSize(ctx context.Context, caller *auth.Caller) error {
 	return caller.Tenant().RequireCouldFit(o.FillSize)
 }
 
-func checkSize(info *record.Entry) error {
+// CheckSize refuses a size that no disk of a record's kind can have.
+func CheckSize(info *record.Entry) error {
 	switch size := info.GetSize(); {
 	case size > filesys.MaxFileSize:
 		return errs.New(errs.ErrTooLarge, "a disk is at most 1 EiB")

@@ -99,7 +99,7 @@ func (c *Catalog) DescribeDisk(caller *auth.Caller, e *Entry) Disk {
 		Size: info.GetSize(), Used: e.Used(), InBucket: e.InBucket(), Link: links.Describe(e.Volume, caller),
 		Origin: c.RefFor(caller, info.GetOrigin()), Parent: c.RefFor(caller, c.parentOf(e)), Edited: e.Edited(),
 		Checkpoints: len(e.checkpoints), Schedule: ScheduleOf(info),
-		Labels: labelsOf(info), Expires: record.Time(info.GetExpiresUnixNano()),
+		Labels: LabelsOf(info), Expires: record.Time(info.GetExpiresUnixNano()),
 	}
 	if !e.IsBlock() {
 		disk.Inodes = e.Totals().Inodes
@@ -121,7 +121,7 @@ func (c *Catalog) DescribeCheckpoint(caller *auth.Caller, e *Entry) Checkpoint {
 		Good: info.GetGood(), Automatic: info.GetAutomatic(), Image: info.GetImage(),
 		Parent: c.RefFor(caller, c.parentOf(e)), Used: e.Used(),
 		InBucket: e.InBucket(), Linked: info.GetLinkedTo() != 0,
-		Labels: labelsOf(info), Expires: record.Time(info.GetExpiresUnixNano()),
+		Labels: LabelsOf(info), Expires: record.Time(info.GetExpiresUnixNano()),
 	}
 }
 

@@ -54,8 +54,8 @@ func (l Labels) Check() error {
 	return nil
 }
 
-// labelsOf returns nil if there are none.
-func labelsOf(info *record.Entry) Labels {
+// LabelsOf returns nil if there are none.
+func LabelsOf(info *record.Entry) Labels {
 	if len(info.GetLabels()) == 0 {
 		return nil
 	}
@@ -72,7 +72,7 @@ func Relabel(info *record.Entry, remove []string, add Labels) error {
 		return nil
 	}
 	all := Labels{}
-	maps.Copy(all, labelsOf(info))
+	maps.Copy(all, LabelsOf(info))
 	for _, key := range remove {
 		key = strings.TrimSpace(key)
 		if err := (Labels{key: ""}).Check(); err != nil {

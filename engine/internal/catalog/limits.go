@@ -51,7 +51,7 @@ func (ch *Change) purgeForDisks() {
 type entryCount struct{ total, own int }
 
 // added counts the entries that the op adds.
-func (ch *Change) added() int { return int(ch.newestID - ch.catalog.lastID) }
+func (ch *Change) added() int { return int(ch.newestID-ch.catalog.lastID) - ch.skipped }
 
 // countAfter returns how many entries there will be after the op, and after those that are being appended. The default
 // tenant does not count.
@@ -99,7 +99,7 @@ func (ch *Change) checkCount(count entryCount) error {
 // instead.
 func (ch *Change) fitEntries() error {
 	c, ns, added := ch.catalog, ch.namespace(), ch.added()
-	if added == 0 {
+	if added <= 0 || ch.PastLimit {
 		return nil
 	}
 	count := ch.countAfter()
@@ -128,7 +128,8 @@ func (ch *Change) fitEntries() error {
 func (ch *Change) chooseEntries(count entryCount) (chosen []*Entry, _ entryCount) {
 	c, tenant, skip := ch.catalog, ch.caller.Tenant(), ch.entriesUsed()
 	queues := []iter.Seq[*Entry]{
-		c.deletedEntries(tenant.ID()), c.deletedEntries(everyTenant), c.unneededCheckpoints(tenant.ID()),
+		c.idleStaged(everyTenant), c.deletedEntries(tenant.ID()), c.deletedEntries(everyTenant),
+		c.unneededCheckpoints(tenant.ID()),
 	}
 	for _, queue := range queues {
 		for e := range queue {

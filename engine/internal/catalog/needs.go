@@ -19,8 +19,8 @@ type lastGood struct{ now, afterRollback *Entry }
 func (c *Catalog) Needs() *Needs { return &Needs{catalog: c, lastGood: map[*Entry]lastGood{}} }
 
 // Has reports whether an entry is in use or is an image, or is a disk with such a checkpoint. It is also true of a
-// disk's last good checkpoint, of the one that its try began from, and of an automatic one that a merge may want as its
-// base.
+// disk's last good checkpoint, of the one that its try began from, and of an automatic one that a merge or a push may
+// want as its base.
 func (n *Needs) Has(e *Entry) bool {
 	if e.isInUseOrShared() {
 		return true
@@ -40,7 +40,7 @@ func (n *Needs) Has(e *Entry) bool {
 		n.lastGood[disk] = good
 	}
 	isRollbackTarget := e == good.now || e == good.afterRollback || disk.TriesFrom(e.Volume)
-	return isRollbackTarget || e.Info().GetAutomatic() && n.isBase(e)
+	return isRollbackTarget || e.Info().GetAutomatic() && (len(e.Info().GetPushBases()) > 0 || n.isBase(e))
 }
 
 func (e *Entry) isInUseOrShared() bool {

@@ -8,8 +8,9 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// This file purges what nothing needs, before a change would be refused for lack of room. Deleted disks and checkpoints
-// go first, in the order of their deletion. Automatic checkpoints follow, oldest first.
+// This file purges what nothing needs, before a change would be refused for lack of room. What interrupted pushes have
+// left goes first, and then deleted disks and checkpoints, in the order of their deletion. Automatic checkpoints
+// follow, oldest first.
 
 // MaxRemovesPerOp bounds the size of an op that removes what has expired.
 const MaxRemovesPerOp = 1024
@@ -61,7 +62,8 @@ func (c *Catalog) relieve(s shortage) error {
 
 // nextToPurge returns up to n entries of a tenant, or of everyTenant to make room on the host.
 func (c *Catalog) nextToPurge(tenant uint64, n int) (chosen []*Entry) {
-	for _, queue := range []iter.Seq[*Entry]{c.deletedEntries(tenant), c.unneededCheckpoints(tenant)} {
+	queues := []iter.Seq[*Entry]{c.idleStaged(tenant), c.deletedEntries(tenant), c.unneededCheckpoints(tenant)}
+	for _, queue := range queues {
 		for e := range queue {
 			if tenant == everyTenant && e.Tenant().Bucket != nil { // Its data is not on the host.
 				continue
@@ -137,7 +139,9 @@ func (ch *Change) alsoPurge(e *Entry, reason string) {
 // logOfPurge returns a function that logs the purge of an entry. The entry need not exist by then.
 func (c *Catalog) logOfPurge(e *Entry, reason string) func() {
 	level, message := slog.LevelInfo, "purged what was deleted"
-	if !e.Info().IsDeleted() {
+	if e.Info().GetStaging() != nil {
+		message = "purged part of an interrupted push"
+	} else if !e.Info().IsDeleted() {
 		level, message = slog.LevelWarn, "purged an automatic checkpoint to make room"
 	}
 	target, tenant := c.lastRefOf(e.Volume).String(), e.Tenant().Name()

@@ -30,6 +30,7 @@ type purgeQueue int
 const (
 	deletedQueue   purgeQueue = iota // deleted disks and checkpoints, in the order of their deletion
 	automaticQueue                   // automatic checkpoints, oldest first
+	stagedQueue                      // what interrupted pushes have left, oldest first
 )
 
 func newPurgeOrder() purgeOrder {
@@ -47,6 +48,8 @@ func purgeKeys(info *record.Entry) []purgeKey {
 		own.queue = deletedQueue
 	case info.GetAutomatic():
 		own.queue = automaticQueue
+	case info.GetStaging() != nil && info.GetExpiresUnixNano() != 0:
+		own.queue = stagedQueue
 	default:
 		return nil
 	}

@@ -51,7 +51,7 @@ func (c *Catalog) Once(
 ) (*Receipt, error) {
 	age += min(age, TransitTime)
 	firstSent := c.Now().Add(-age).UnixNano()
-	sum := sha256.Sum256(fmt.Appendf(nil, "%d %d %s", caller.Token().GetId(), caller.Tenant().ID(), id))
+	sum := sha256.Sum256(fmt.Appendf(nil, "%d %d %s", c.requester(caller), caller.Tenant().Info().StableID(), id))
 	release, err := c.lockRequest(ctx, sum)
 	if err != nil {
 		return nil, err
@@ -69,6 +69,15 @@ func (c *Catalog) Once(
 	}
 	receipt := c.describeReceipt(caller, found)
 	return receipt, c.Store.SyncAll() // The first attempt's sync may have failed.
+}
+
+// requester returns the number that tells a caller's request ids from others', and that outlasts a move of its tenant.
+// An administrator is the operator at the destination, so in a store that can move tenants they are all one.
+func (c *Catalog) requester(caller *auth.Caller) uint64 {
+	if caller.Admin() && c.Store.Format() >= StagingFormat {
+		return 0
+	}
+	return caller.Token().StableID()
 }
 
 // lockRequest waits until no other attempt at a request is running.

@@ -158,7 +158,7 @@ func (c *Catalog) tidyAfterRecovery() {
 	c.Lock()
 	defer c.Unlock()
 	for _, e := range c.entries {
-		if e.Name() == "" && !c.isImageCopy(e) {
+		if e.Name() == "" && e.Info().GetStaging() == nil && !c.isImageCopy(e) {
 			c.remove(e)
 		}
 		e.MarkUnswept()

@@ -21,7 +21,7 @@ func (c *Catalog) Resize(ctx context.Context, caller *auth.Caller, disk *Entry, 
 	err := c.Change(ctx, caller, request, func(ch *Change) error {
 		info := ch.Edit(disk)
 		info.Size = size
-		if err := checkSize(info); err != nil {
+		if err := CheckSize(info); err != nil {
 			return err
 		}
 		if err := disk.Ready(); err != nil {

@@ -32,6 +32,8 @@ type Tenant struct {
 	Waiting int64
 	// LinkCredentialsFile has the credentials for its linked disks, if those are not its bucket's.
 	LinkCredentialsFile string
+	// Regions are those of a fleet that it may be in. None is any.
+	Regions []string
 	// Fault is why its own bucket is not taking writes, or is not being cleaned.
 	Fault error
 }
@@ -58,7 +60,7 @@ func (c *Catalog) DescribeTenant(t *auth.Tenant) Tenant {
 		Name: t.Name(), Disks: len(c.disks(t.ID())),
 		MaxDisks: int(s.GetMaxDisks()), Quota: s.GetQuota(), Used: t.Used(),
 		Bucket: TenantBucketOf(s.GetBucket()), LinkCredentialsFile: s.GetLinkCredentialsFile(), Fault: t.Bucket.Fault(),
-		ServerBucketFallback: s.GetServerBucketFallback(), Waiting: t.WaitingBytes(),
+		ServerBucketFallback: s.GetServerBucketFallback(), Waiting: t.WaitingBytes(), Regions: s.GetRegions(),
 	}
 }
 

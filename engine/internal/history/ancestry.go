@@ -19,8 +19,8 @@ const (
 	// nearAncestors is how many of the newest ancestors a branch inherits, so that a deep chain of branches costs
 	// nothing.
 	nearAncestors = 8
-	// maxAncestors is how many disks that still exist a state remembers having merged.
-	maxAncestors = 256
+	// MaxAncestors is how many disks that still exist a state remembers having merged.
+	MaxAncestors = 256
 )
 
 func ancestorOf(checkpoint *record.Entry, merged bool) *record.Ancestor {
@@ -39,7 +39,7 @@ func (h *History) mergedAncestors(disk, source *record.Entry) (kept []*record.An
 	slices.SortFunc(all, func(a, b *record.Ancestor) int { return cmp.Compare(b.GetCheckpoint(), a.GetCheckpoint()) })
 	seen := map[uint64]bool{disk.GetId(): true}
 	for _, a := range all {
-		worthKeeping := len(kept) < nearAncestors || len(kept) < maxAncestors && h.Catalog.Entry(a.GetDisk()) != nil
+		worthKeeping := len(kept) < nearAncestors || len(kept) < MaxAncestors && h.Catalog.Entry(a.GetDisk()) != nil
 		if worthKeeping && !seen[a.GetDisk()] {
 			kept = append(kept, a)
 		}

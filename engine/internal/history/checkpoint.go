@@ -90,12 +90,13 @@ func addRequested(ch *catalog.Change, disk *catalog.Entry, opts CheckpointOption
 func addCheckpoint(ch *catalog.Change, disk *catalog.Entry, prefix string) *record.Entry {
 	nextName := func() string { return prefix + strconv.FormatUint(ch.NewestID()+1, 10) }
 	for disk.Checkpoint(nextName()) != nil {
-		ch.SkipID()
+		ch.SkipIDs(1)
 	}
 	source := disk.CopyInfo()
 	info := ch.Add(nextName(), source)
 	info.Disk, info.Parent = source.GetId(), source.GetParent()
 	info.ObjectLock, info.Ancestors = source.GetObjectLock(), source.GetAncestors()
+	info.FirstId = source.GetFirstId()
 	info.Homes = homesAmong(disk.Holders())
 	source.Parent = info.GetId()
 	ch.Put(source)

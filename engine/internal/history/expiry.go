@@ -51,7 +51,7 @@ func (h *History) findExpired(now int64) (expired, waiting []*catalog.Entry, nex
 	for e := range c.All() {
 		expires := e.Info().GetExpiresUnixNano()
 		switch {
-		case expires == 0 || c.IsHidden(e):
+		case expires == 0 || c.IsHidden(e) || e.Info().GetStaging() != nil:
 		case expires > now || e.Name() == "":
 			next = min(next, expires)
 		default:

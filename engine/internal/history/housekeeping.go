@@ -41,5 +41,5 @@ func (h *History) KeepHouse(ctx context.Context) error {
 	periodicErr := h.checkpointDueDisks(ctx, now)
 	expiryErr := errors.Join(h.Catalog.TickAbsenceClock(now), h.expire(ctx, now))
 	purgeErr := h.Catalog.PurgeDeletedBefore(now-int64(catalog.RestoreWindow), "the day for restoring it is over")
-	return errors.Join(periodicErr, expiryErr, purgeErr)
+	return errors.Join(periodicErr, expiryErr, purgeErr, h.Catalog.PurgeExpiredStaged(now))
 }

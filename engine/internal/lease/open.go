@@ -41,7 +41,7 @@ func (o Options) Check() error {
 func (t *Table) Open(a volume.Applicant, opts Options) (*Conn, error) {
 	v, l := t.volume, t.byID[opts.ID]
 	switch {
-	case l != nil && l.stored.GetToken() != a.Caller.Token().GetId():
+	case l != nil && !l.belongsTo(a.Caller):
 		return nil, errs.New(errs.ErrDenied, "the session is another token's")
 	case l == nil && opts.Resume && !t.manager.ReadOnly:
 		return nil, errs.New(errs.ErrStale,
@@ -116,4 +116,11 @@ func (t *Table) grant(a volume.Applicant, opts Options) (err error) {
 	l.lastWrite.Store(place)
 	l.start()
 	return nil
+}
+
+// belongsTo reports whether a caller may resume the lease. Any administrator may resume the operator's, which is what
+// an administrator's own lease becomes when its tenant moves.
+func (l *lease) belongsTo(caller *auth.Caller) bool {
+	token := l.stored.GetToken()
+	return token == caller.Token().GetId() || token == 0 && caller.Admin()
 }

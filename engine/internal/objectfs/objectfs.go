@@ -9,7 +9,6 @@
 package objectfs
 
 import (
-	"cmp"
 	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/record"
@@ -30,10 +29,11 @@ type View struct {
 
 // NewView returns a View of the disk or checkpoint that a catalog entry describes.
 func NewView(fs filesys.View, info *record.Entry) View {
-	return View{
-		View: fs, disk: cmp.Or(info.GetDisk(), info.GetId()), versionedAt: info.GetVersionedUnixNano(),
-		expires: len(info.GetLifecycle()) > 0,
+	v := View{View: fs, versionedAt: info.GetVersionedUnixNano(), expires: len(info.GetLifecycle()) > 0}
+	if info.GetObjectLock() != nil { // A pushed tree may hold locks that name any id.
+		v.disk = info.StableID()
 	}
+	return v
 }
 
 // Txn adds changes to objects to a transaction of the file system. Its reads see the tree as it was before them.

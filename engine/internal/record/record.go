@@ -5,6 +5,7 @@
 package record
 
 import (
+	"cmp"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -85,6 +86,12 @@ func (e *Entry) TenantID() uint64 {
 	}
 	return e.GetTenant()
 }
+
+// StableID returns an id that stays the same when the entry's tenant moves. For a checkpoint it is its disk's.
+func (e *Entry) StableID() uint64 { return cmp.Or(e.GetFirstId(), e.GetDisk(), e.GetId()) }
+
+// IsSealed reports whether an entry has been put aside for the last step of its tenant's move.
+func (e *Entry) IsSealed() bool { return e.GetStaging().GetSealed() != nil }
 
 // IsDeleted reports whether a disk or a checkpoint has been deleted, and can still be restored.
 func (e *Entry) IsDeleted() bool { return e.GetDeletedUnixNano() != 0 }

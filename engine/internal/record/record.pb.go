@@ -281,6 +281,66 @@ func (Lane) EnumDescriptor() ([]byte, []int) {
 	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{4}
 }
 
+type Move_Stage int32
+
+const (
+	Move_STAGE_UNSPECIFIED Move_Stage = 0
+	// These are the source's. A sealed tenant is never served there again.
+	Move_STAGE_SENDING   Move_Stage = 1
+	Move_STAGE_ABANDONED Move_Stage = 2
+	Move_STAGE_SEALED    Move_Stage = 3
+	// These are the destination's, which serves the tenant once it has arrived.
+	Move_STAGE_ARRIVING Move_Stage = 4
+	Move_STAGE_ARRIVED  Move_Stage = 5
+)
+
+// Enum value maps for Move_Stage.
+var (
+	Move_Stage_name = map[int32]string{
+		0: "STAGE_UNSPECIFIED",
+		1: "STAGE_SENDING",
+		2: "STAGE_ABANDONED",
+		3: "STAGE_SEALED",
+		4: "STAGE_ARRIVING",
+		5: "STAGE_ARRIVED",
+	}
+	Move_Stage_value = map[string]int32{
+		"STAGE_UNSPECIFIED": 0,
+		"STAGE_SENDING":     1,
+		"STAGE_ABANDONED":   2,
+		"STAGE_SEALED":      3,
+		"STAGE_ARRIVING":    4,
+		"STAGE_ARRIVED":     5,
+	}
+)
+
+func (x Move_Stage) Enum() *Move_Stage {
+	p := new(Move_Stage)
+	*p = x
+	return p
+}
+
+func (x Move_Stage) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Move_Stage) Descriptor() protoreflect.EnumDescriptor {
+	return file_engine_internal_record_record_proto_enumTypes[5].Descriptor()
+}
+
+func (Move_Stage) Type() protoreflect.EnumType {
+	return &file_engine_internal_record_record_proto_enumTypes[5]
+}
+
+func (x Move_Stage) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Move_Stage.Descriptor instead.
+func (Move_Stage) EnumDescriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{22, 0}
+}
+
 // Op is the payload of a journal op record: one atomic change. Its parts apply in field order.
 type Op struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -293,8 +353,11 @@ type Op struct {
 	// Set if the puts roll a disk back.
 	Rollback *Rollback `protobuf:"bytes,6,opt,name=rollback,proto3" json:"rollback,omitempty"`
 	// Set if the request that made the op had an id.
-	Receipt       *Receipt      `protobuf:"bytes,7,opt,name=receipt,proto3" json:"receipt,omitempty"`
-	Resume        *ResumeChange `protobuf:"bytes,8,opt,name=resume,proto3" json:"resume,omitempty"`
+	Receipt *Receipt      `protobuf:"bytes,7,opt,name=receipt,proto3" json:"receipt,omitempty"`
+	Resume  *ResumeChange `protobuf:"bytes,8,opt,name=resume,proto3" json:"resume,omitempty"`
+	// These two come with a tenant that arrives: its receipts, and the highest id that it takes. Format 2.
+	MovedReceipts []*Receipt `protobuf:"bytes,9,rep,name=moved_receipts,json=movedReceipts,proto3" json:"moved_receipts,omitempty"`
+	LastId        uint64     `protobuf:"varint,10,opt,name=last_id,json=lastId,proto3" json:"last_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -385,12 +448,28 @@ func (x *Op) GetResume() *ResumeChange {
 	return nil
 }
 
+func (x *Op) GetMovedReceipts() []*Receipt {
+	if x != nil {
+		return x.MovedReceipts
+	}
+	return nil
+}
+
+func (x *Op) GetLastId() uint64 {
+	if x != nil {
+		return x.LastId
+	}
+	return 0
+}
+
 // Put adds or replaces a catalog entry.
 type Put struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Entry *Entry                 `protobuf:"bytes,1,opt,name=entry,proto3" json:"entry,omitempty"`
 	// The entry whose tree and totals this one takes. Zero keeps its own, which start empty.
-	CopyOf        uint64 `protobuf:"varint,2,opt,name=copy_of,json=copyOf,proto3" json:"copy_of,omitempty"`
+	CopyOf uint64 `protobuf:"varint,2,opt,name=copy_of,json=copyOf,proto3" json:"copy_of,omitempty"`
+	// If it is set, the entry then takes its totals, leases, resume record and `edited`. Format 2.
+	State         *State `protobuf:"bytes,3,opt,name=state,proto3" json:"state,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -437,6 +516,13 @@ func (x *Put) GetCopyOf() uint64 {
 		return x.CopyOf
 	}
 	return 0
+}
+
+func (x *Put) GetState() *State {
+	if x != nil {
+		return x.State
+	}
+	return nil
 }
 
 // Edit changes one disk's tree.
@@ -1269,7 +1355,7 @@ type Entry struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Never reused within a store.
 	Id uint64 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
-	// Empty for an unfinished import or a pinned state. A restart removes those.
+	// Empty for an unfinished import or a pinned state, which a restart removes, and for an entry with `staging`.
 	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	// For a checkpoint, its disk. Zero for a disk.
 	Disk uint64 `protobuf:"varint,3,opt,name=disk,proto3" json:"disk,omitempty"`
@@ -1335,7 +1421,21 @@ type Entry struct {
 	Lifecycle []*LifecycleRule `protobuf:"bytes,33,rep,name=lifecycle,proto3" json:"lifecycle,omitempty"`
 	// The holders that were mounts: for a checkpoint, those of its disk when it was made; for a branch, those of the
 	// checkpoint that it began as, and then those of that checkpoint's disk. Release 1 ignores them.
-	Homes         []string `protobuf:"bytes,34,rep,name=homes,proto3" json:"homes,omitempty"`
+	Homes []string `protobuf:"bytes,34,rep,name=homes,proto3" json:"homes,omitempty"`
+	// What an entry has in common with its copies in other stores. It is stored only where it cannot be worked out from
+	// the journal's id and the entry's id and time, as in a copy.
+	Identity []byte `protobuf:"bytes,35,opt,name=identity,proto3" json:"identity,omitempty"`
+	// For an entry that has moved with its tenant, the id that it first had; for a checkpoint, the id that its disk first
+	// had. Object Locks and receipts go by it.
+	FirstId uint64   `protobuf:"varint,36,opt,name=first_id,json=firstId,proto3" json:"first_id,omitempty"`
+	Staging *Staging `protobuf:"bytes,37,opt,name=staging,proto3" json:"staging,omitempty"`
+	// For a disk.
+	StandingCopies []*StandingCopy `protobuf:"bytes,38,rep,name=standing_copies,json=standingCopies,proto3" json:"standing_copies,omitempty"`
+	// For a checkpoint, the receivers that it was the last to be pushed to. An empty name says that it was the last to
+	// be received. It is kept, as the base of the next push.
+	PushBases []string `protobuf:"bytes,39,rep,name=push_bases,json=pushBases,proto3" json:"push_bases,omitempty"`
+	// For a pushed checkpoint, how many of the ids just below its own are left for older checkpoints that may follow.
+	IdsFreeBefore uint64 `protobuf:"varint,40,opt,name=ids_free_before,json=idsFreeBefore,proto3" json:"ids_free_before,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1608,6 +1708,233 @@ func (x *Entry) GetHomes() []string {
 	return nil
 }
 
+func (x *Entry) GetIdentity() []byte {
+	if x != nil {
+		return x.Identity
+	}
+	return nil
+}
+
+func (x *Entry) GetFirstId() uint64 {
+	if x != nil {
+		return x.FirstId
+	}
+	return 0
+}
+
+func (x *Entry) GetStaging() *Staging {
+	if x != nil {
+		return x.Staging
+	}
+	return nil
+}
+
+func (x *Entry) GetStandingCopies() []*StandingCopy {
+	if x != nil {
+		return x.StandingCopies
+	}
+	return nil
+}
+
+func (x *Entry) GetPushBases() []string {
+	if x != nil {
+		return x.PushBases
+	}
+	return nil
+}
+
+func (x *Entry) GetIdsFreeBefore() uint64 {
+	if x != nil {
+		return x.IdsFreeBefore
+	}
+	return 0
+}
+
+// Staging marks a nameless entry whose tree is on its way to or from another store.
+type Staging struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// At the receiver, some of the tree has yet to arrive. It began as the tree with the identity `base`, or empty.
+	Partial bool   `protobuf:"varint,1,opt,name=partial,proto3" json:"partial,omitempty"`
+	Base    []byte `protobuf:"bytes,2,opt,name=base,proto3" json:"base,omitempty"`
+	// At the source of a move, the entry of which it is a snapshot.
+	SnapshotOf uint64 `protobuf:"varint,3,opt,name=snapshot_of,json=snapshotOf,proto3" json:"snapshot_of,omitempty"`
+	// At the source of a move, what this entry was until its tenant was sealed.
+	Sealed        *State `protobuf:"bytes,4,opt,name=sealed,proto3" json:"sealed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Staging) Reset() {
+	*x = Staging{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Staging) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Staging) ProtoMessage() {}
+
+func (x *Staging) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Staging.ProtoReflect.Descriptor instead.
+func (*Staging) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Staging) GetPartial() bool {
+	if x != nil {
+		return x.Partial
+	}
+	return false
+}
+
+func (x *Staging) GetBase() []byte {
+	if x != nil {
+		return x.Base
+	}
+	return nil
+}
+
+func (x *Staging) GetSnapshotOf() uint64 {
+	if x != nil {
+		return x.SnapshotOf
+	}
+	return 0
+}
+
+func (x *Staging) GetSealed() *State {
+	if x != nil {
+		return x.Sealed
+	}
+	return nil
+}
+
+// StandingCopy asks for a disk to be pushed at intervals.
+type StandingCopy struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Url   string                 `protobuf:"bytes,1,opt,name=url,proto3" json:"url,omitempty"`
+	// The disk's name at the receiver.
+	As         string `protobuf:"bytes,2,opt,name=as,proto3" json:"as,omitempty"`
+	EveryNanos int64  `protobuf:"varint,3,opt,name=every_nanos,json=everyNanos,proto3" json:"every_nanos,omitempty"`
+	// These are paths on the server's host.
+	TokenFile string `protobuf:"bytes,4,opt,name=token_file,json=tokenFile,proto3" json:"token_file,omitempty"`
+	CaFile    string `protobuf:"bytes,5,opt,name=ca_file,json=caFile,proto3" json:"ca_file,omitempty"`
+	Insecure  bool   `protobuf:"varint,6,opt,name=insecure,proto3" json:"insecure,omitempty"`
+	// The receiver is known to have the disk as it was at this time.
+	CopiedUnixNano  int64 `protobuf:"varint,7,opt,name=copied_unix_nano,json=copiedUnixNano,proto3" json:"copied_unix_nano,omitempty"`
+	CreatedUnixNano int64 `protobuf:"varint,8,opt,name=created_unix_nano,json=createdUnixNano,proto3" json:"created_unix_nano,omitempty"`
+	// The tenant at the receiver, if it is not the token's own.
+	Tenant        string `protobuf:"bytes,9,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StandingCopy) Reset() {
+	*x = StandingCopy{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StandingCopy) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StandingCopy) ProtoMessage() {}
+
+func (x *StandingCopy) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StandingCopy.ProtoReflect.Descriptor instead.
+func (*StandingCopy) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *StandingCopy) GetUrl() string {
+	if x != nil {
+		return x.Url
+	}
+	return ""
+}
+
+func (x *StandingCopy) GetAs() string {
+	if x != nil {
+		return x.As
+	}
+	return ""
+}
+
+func (x *StandingCopy) GetEveryNanos() int64 {
+	if x != nil {
+		return x.EveryNanos
+	}
+	return 0
+}
+
+func (x *StandingCopy) GetTokenFile() string {
+	if x != nil {
+		return x.TokenFile
+	}
+	return ""
+}
+
+func (x *StandingCopy) GetCaFile() string {
+	if x != nil {
+		return x.CaFile
+	}
+	return ""
+}
+
+func (x *StandingCopy) GetInsecure() bool {
+	if x != nil {
+		return x.Insecure
+	}
+	return false
+}
+
+func (x *StandingCopy) GetCopiedUnixNano() int64 {
+	if x != nil {
+		return x.CopiedUnixNano
+	}
+	return 0
+}
+
+func (x *StandingCopy) GetCreatedUnixNano() int64 {
+	if x != nil {
+		return x.CreatedUnixNano
+	}
+	return 0
+}
+
+func (x *StandingCopy) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
 // Schedule asks for periodic checkpoints.
 type Schedule struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
@@ -1621,7 +1948,7 @@ type Schedule struct {
 
 func (x *Schedule) Reset() {
 	*x = Schedule{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[13]
+	mi := &file_engine_internal_record_record_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1633,7 +1960,7 @@ func (x *Schedule) String() string {
 func (*Schedule) ProtoMessage() {}
 
 func (x *Schedule) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[13]
+	mi := &file_engine_internal_record_record_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1646,7 +1973,7 @@ func (x *Schedule) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Schedule.ProtoReflect.Descriptor instead.
 func (*Schedule) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{13}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Schedule) GetEveryNanos() int64 {
@@ -1683,7 +2010,7 @@ type Ancestor struct {
 
 func (x *Ancestor) Reset() {
 	*x = Ancestor{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[14]
+	mi := &file_engine_internal_record_record_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1695,7 +2022,7 @@ func (x *Ancestor) String() string {
 func (*Ancestor) ProtoMessage() {}
 
 func (x *Ancestor) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[14]
+	mi := &file_engine_internal_record_record_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1708,7 +2035,7 @@ func (x *Ancestor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ancestor.ProtoReflect.Descriptor instead.
 func (*Ancestor) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{14}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Ancestor) GetDisk() uint64 {
@@ -1751,7 +2078,7 @@ type Link struct {
 
 func (x *Link) Reset() {
 	*x = Link{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[15]
+	mi := &file_engine_internal_record_record_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1763,7 +2090,7 @@ func (x *Link) String() string {
 func (*Link) ProtoMessage() {}
 
 func (x *Link) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[15]
+	mi := &file_engine_internal_record_record_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1776,7 +2103,7 @@ func (x *Link) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Link.ProtoReflect.Descriptor instead.
 func (*Link) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{15}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Link) GetUrl() string {
@@ -1843,7 +2170,7 @@ type CorsRule struct {
 
 func (x *CorsRule) Reset() {
 	*x = CorsRule{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[16]
+	mi := &file_engine_internal_record_record_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1855,7 +2182,7 @@ func (x *CorsRule) String() string {
 func (*CorsRule) ProtoMessage() {}
 
 func (x *CorsRule) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[16]
+	mi := &file_engine_internal_record_record_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1868,7 +2195,7 @@ func (x *CorsRule) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CorsRule.ProtoReflect.Descriptor instead.
 func (*CorsRule) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{16}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *CorsRule) GetId() string {
@@ -1937,7 +2264,7 @@ type LifecycleRule struct {
 
 func (x *LifecycleRule) Reset() {
 	*x = LifecycleRule{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[17]
+	mi := &file_engine_internal_record_record_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1949,7 +2276,7 @@ func (x *LifecycleRule) String() string {
 func (*LifecycleRule) ProtoMessage() {}
 
 func (x *LifecycleRule) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[17]
+	mi := &file_engine_internal_record_record_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1962,7 +2289,7 @@ func (x *LifecycleRule) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LifecycleRule.ProtoReflect.Descriptor instead.
 func (*LifecycleRule) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{17}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *LifecycleRule) GetId() string {
@@ -2068,7 +2395,7 @@ type ObjectLock struct {
 
 func (x *ObjectLock) Reset() {
 	*x = ObjectLock{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[18]
+	mi := &file_engine_internal_record_record_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2080,7 +2407,7 @@ func (x *ObjectLock) String() string {
 func (*ObjectLock) ProtoMessage() {}
 
 func (x *ObjectLock) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[18]
+	mi := &file_engine_internal_record_record_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2093,7 +2420,7 @@ func (x *ObjectLock) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ObjectLock.ProtoReflect.Descriptor instead.
 func (*ObjectLock) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{18}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ObjectLock) GetMode() Retention {
@@ -2133,13 +2460,17 @@ type Settings struct {
 	ServerBucketFallback bool `protobuf:"varint,30,opt,name=server_bucket_fallback,json=serverBucketFallback,proto3" json:"server_bucket_fallback,omitempty"`
 	// It has a bucket of its own, and none of its trees has ever come from an image. Format 2.
 	SelfContained bool `protobuf:"varint,31,opt,name=self_contained,json=selfContained,proto3" json:"self_contained,omitempty"`
+	// The regions that it may be in. None is any. Format 2.
+	Regions []string `protobuf:"bytes,32,rep,name=regions,proto3" json:"regions,omitempty"`
+	// Its latest move between clusters. Format 2.
+	Move          *Move `protobuf:"bytes,33,opt,name=move,proto3" json:"move,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Settings) Reset() {
 	*x = Settings{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[19]
+	mi := &file_engine_internal_record_record_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2151,7 +2482,7 @@ func (x *Settings) String() string {
 func (*Settings) ProtoMessage() {}
 
 func (x *Settings) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[19]
+	mi := &file_engine_internal_record_record_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2164,7 +2495,7 @@ func (x *Settings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Settings.ProtoReflect.Descriptor instead.
 func (*Settings) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{19}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Settings) GetMaxDisks() int64 {
@@ -2216,6 +2547,83 @@ func (x *Settings) GetSelfContained() bool {
 	return false
 }
 
+func (x *Settings) GetRegions() []string {
+	if x != nil {
+		return x.Regions
+	}
+	return nil
+}
+
+func (x *Settings) GetMove() *Move {
+	if x != nil {
+		return x.Move
+	}
+	return nil
+}
+
+// Move is one store's part in the move of a tenant.
+type Move struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// It rises with each move that is begun.
+	Generation uint64     `protobuf:"varint,1,opt,name=generation,proto3" json:"generation,omitempty"`
+	Stage      Move_Stage `protobuf:"varint,2,opt,name=stage,proto3,enum=coppice.record.Move_Stage" json:"stage,omitempty"`
+	// At the source, the destination's name.
+	To            string `protobuf:"bytes,3,opt,name=to,proto3" json:"to,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Move) Reset() {
+	*x = Move{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Move) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Move) ProtoMessage() {}
+
+func (x *Move) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Move.ProtoReflect.Descriptor instead.
+func (*Move) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *Move) GetGeneration() uint64 {
+	if x != nil {
+		return x.Generation
+	}
+	return 0
+}
+
+func (x *Move) GetStage() Move_Stage {
+	if x != nil {
+		return x.Stage
+	}
+	return Move_STAGE_UNSPECIFIED
+}
+
+func (x *Move) GetTo() string {
+	if x != nil {
+		return x.To
+	}
+	return ""
+}
+
 // Bucket is a tenant's own. Its secrets are in files on the server's host.
 type Bucket struct {
 	state           protoimpl.MessageState `protogen:"open.v1"`
@@ -2229,7 +2637,7 @@ type Bucket struct {
 
 func (x *Bucket) Reset() {
 	*x = Bucket{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[20]
+	mi := &file_engine_internal_record_record_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2241,7 +2649,7 @@ func (x *Bucket) String() string {
 func (*Bucket) ProtoMessage() {}
 
 func (x *Bucket) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[20]
+	mi := &file_engine_internal_record_record_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2254,7 +2662,7 @@ func (x *Bucket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Bucket.ProtoReflect.Descriptor instead.
 func (*Bucket) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{20}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Bucket) GetUrl() string {
@@ -2306,7 +2714,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[21]
+	mi := &file_engine_internal_record_record_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2318,7 +2726,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[21]
+	mi := &file_engine_internal_record_record_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2331,7 +2739,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{21}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Token) GetHash() []byte {
@@ -2400,7 +2808,7 @@ type Totals struct {
 
 func (x *Totals) Reset() {
 	*x = Totals{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[22]
+	mi := &file_engine_internal_record_record_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2412,7 +2820,7 @@ func (x *Totals) String() string {
 func (*Totals) ProtoMessage() {}
 
 func (x *Totals) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[22]
+	mi := &file_engine_internal_record_record_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2425,7 +2833,7 @@ func (x *Totals) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Totals.ProtoReflect.Descriptor instead.
 func (*Totals) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{22}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Totals) GetNextInode() uint64 {
@@ -2477,7 +2885,7 @@ type Range struct {
 
 func (x *Range) Reset() {
 	*x = Range{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[23]
+	mi := &file_engine_internal_record_record_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2489,7 +2897,7 @@ func (x *Range) String() string {
 func (*Range) ProtoMessage() {}
 
 func (x *Range) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[23]
+	mi := &file_engine_internal_record_record_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2502,7 +2910,7 @@ func (x *Range) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Range.ProtoReflect.Descriptor instead.
 func (*Range) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{23}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Range) GetEpoch() uint64 {
@@ -2544,7 +2952,7 @@ type Addr struct {
 
 func (x *Addr) Reset() {
 	*x = Addr{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[24]
+	mi := &file_engine_internal_record_record_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2556,7 +2964,7 @@ func (x *Addr) String() string {
 func (*Addr) ProtoMessage() {}
 
 func (x *Addr) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[24]
+	mi := &file_engine_internal_record_record_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2569,7 +2977,7 @@ func (x *Addr) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Addr.ProtoReflect.Descriptor instead.
 func (*Addr) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{24}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Addr) GetEpoch() uint64 {
@@ -2598,7 +3006,7 @@ type Position struct {
 
 func (x *Position) Reset() {
 	*x = Position{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[25]
+	mi := &file_engine_internal_record_record_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2610,7 +3018,7 @@ func (x *Position) String() string {
 func (*Position) ProtoMessage() {}
 
 func (x *Position) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[25]
+	mi := &file_engine_internal_record_record_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2623,7 +3031,7 @@ func (x *Position) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Position.ProtoReflect.Descriptor instead.
 func (*Position) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{25}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Position) GetEpoch() uint64 {
@@ -2670,7 +3078,7 @@ type State struct {
 
 func (x *State) Reset() {
 	*x = State{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[26]
+	mi := &file_engine_internal_record_record_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2682,7 +3090,7 @@ func (x *State) String() string {
 func (*State) ProtoMessage() {}
 
 func (x *State) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[26]
+	mi := &file_engine_internal_record_record_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2695,7 +3103,7 @@ func (x *State) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use State.ProtoReflect.Descriptor instead.
 func (*State) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{26}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *State) GetVersion() uint32 {
@@ -2789,7 +3197,7 @@ type Commit struct {
 
 func (x *Commit) Reset() {
 	*x = Commit{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[27]
+	mi := &file_engine_internal_record_record_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2801,7 +3209,7 @@ func (x *Commit) String() string {
 func (*Commit) ProtoMessage() {}
 
 func (x *Commit) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[27]
+	mi := &file_engine_internal_record_record_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2814,7 +3222,7 @@ func (x *Commit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Commit.ProtoReflect.Descriptor instead.
 func (*Commit) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{27}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *Commit) GetVersion() uint32 {
@@ -2897,7 +3305,7 @@ type Applied struct {
 
 func (x *Applied) Reset() {
 	*x = Applied{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[28]
+	mi := &file_engine_internal_record_record_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2909,7 +3317,7 @@ func (x *Applied) String() string {
 func (*Applied) ProtoMessage() {}
 
 func (x *Applied) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[28]
+	mi := &file_engine_internal_record_record_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2922,7 +3330,7 @@ func (x *Applied) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Applied.ProtoReflect.Descriptor instead.
 func (*Applied) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{28}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *Applied) GetVersion() uint32 {
@@ -2977,7 +3385,7 @@ type Entry_Label struct {
 
 func (x *Entry_Label) Reset() {
 	*x = Entry_Label{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[29]
+	mi := &file_engine_internal_record_record_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2989,7 +3397,7 @@ func (x *Entry_Label) String() string {
 func (*Entry_Label) ProtoMessage() {}
 
 func (x *Entry_Label) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[29]
+	mi := &file_engine_internal_record_record_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3023,7 +3431,7 @@ var File_engine_internal_record_record_proto protoreflect.FileDescriptor
 
 const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\n" +
-	"#engine/internal/record/record.proto\x12\x0ecoppice.record\x1a#engine/internal/record/resume.proto\"\xdf\x02\n" +
+	"#engine/internal/record/record.proto\x12\x0ecoppice.record\x1a#engine/internal/record/resume.proto\"\xb8\x03\n" +
 	"\x02Op\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12'\n" +
 	"\x04puts\x18\x02 \x03(\v2\x13.coppice.record.PutR\x04puts\x12\x18\n" +
@@ -3032,10 +3440,14 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x06leases\x18\x05 \x01(\v2\x1b.coppice.record.LeaseChangeR\x06leases\x124\n" +
 	"\brollback\x18\x06 \x01(\v2\x18.coppice.record.RollbackR\brollback\x121\n" +
 	"\areceipt\x18\a \x01(\v2\x17.coppice.record.ReceiptR\areceipt\x124\n" +
-	"\x06resume\x18\b \x01(\v2\x1c.coppice.record.ResumeChangeR\x06resume\"K\n" +
+	"\x06resume\x18\b \x01(\v2\x1c.coppice.record.ResumeChangeR\x06resume\x12>\n" +
+	"\x0emoved_receipts\x18\t \x03(\v2\x17.coppice.record.ReceiptR\rmovedReceipts\x12\x17\n" +
+	"\alast_id\x18\n" +
+	" \x01(\x04R\x06lastId\"x\n" +
 	"\x03Put\x12+\n" +
 	"\x05entry\x18\x01 \x01(\v2\x15.coppice.record.EntryR\x05entry\x12\x17\n" +
-	"\acopy_of\x18\x02 \x01(\x04R\x06copyOf\"\xbf\x01\n" +
+	"\acopy_of\x18\x02 \x01(\x04R\x06copyOf\x12+\n" +
+	"\x05state\x18\x03 \x01(\v2\x15.coppice.record.StateR\x05state\"\xbf\x01\n" +
 	"\x04Edit\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\x04R\x04disk\x12\x14\n" +
 	"\x05batch\x18\x02 \x01(\fR\x05batch\x12.\n" +
@@ -3099,8 +3511,7 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x03key\x18\x02 \x01(\fR\x03key\x12\x1b\n" +
 	"\tunix_nano\x18\x03 \x01(\x03R\bunixNano\x12\x14\n" +
 	"\x05first\x18\x04 \x01(\x04R\x05first\x12\x12\n" +
-	"\x04last\x18\x05 \x01(\x04R\x04last\"\x9d\n" +
-	"\n" +
+	"\x04last\x18\x05 \x01(\x04R\x04last\"\x95\f\n" +
 	"\x05Entry\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -3140,10 +3551,35 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x12marked_good_by_try\x18\x1f \x01(\x04R\x0fmarkedGoodByTry\x12,\n" +
 	"\x04cors\x18  \x03(\v2\x18.coppice.record.CorsRuleR\x04cors\x12;\n" +
 	"\tlifecycle\x18! \x03(\v2\x1d.coppice.record.LifecycleRuleR\tlifecycle\x12\x14\n" +
-	"\x05homes\x18\" \x03(\tR\x05homes\x1a/\n" +
+	"\x05homes\x18\" \x03(\tR\x05homes\x12\x1a\n" +
+	"\bidentity\x18# \x01(\fR\bidentity\x12\x19\n" +
+	"\bfirst_id\x18$ \x01(\x04R\afirstId\x121\n" +
+	"\astaging\x18% \x01(\v2\x17.coppice.record.StagingR\astaging\x12E\n" +
+	"\x0fstanding_copies\x18& \x03(\v2\x1c.coppice.record.StandingCopyR\x0estandingCopies\x12\x1d\n" +
+	"\n" +
+	"push_bases\x18' \x03(\tR\tpushBases\x12&\n" +
+	"\x0fids_free_before\x18( \x01(\x04R\ridsFreeBefore\x1a/\n" +
 	"\x05Label\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value\"e\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value\"\x87\x01\n" +
+	"\aStaging\x12\x18\n" +
+	"\apartial\x18\x01 \x01(\bR\apartial\x12\x12\n" +
+	"\x04base\x18\x02 \x01(\fR\x04base\x12\x1f\n" +
+	"\vsnapshot_of\x18\x03 \x01(\x04R\n" +
+	"snapshotOf\x12-\n" +
+	"\x06sealed\x18\x04 \x01(\v2\x15.coppice.record.StateR\x06sealed\"\x93\x02\n" +
+	"\fStandingCopy\x12\x10\n" +
+	"\x03url\x18\x01 \x01(\tR\x03url\x12\x0e\n" +
+	"\x02as\x18\x02 \x01(\tR\x02as\x12\x1f\n" +
+	"\vevery_nanos\x18\x03 \x01(\x03R\n" +
+	"everyNanos\x12\x1d\n" +
+	"\n" +
+	"token_file\x18\x04 \x01(\tR\ttokenFile\x12\x17\n" +
+	"\aca_file\x18\x05 \x01(\tR\x06caFile\x12\x1a\n" +
+	"\binsecure\x18\x06 \x01(\bR\binsecure\x12(\n" +
+	"\x10copied_unix_nano\x18\a \x01(\x03R\x0ecopiedUnixNano\x12*\n" +
+	"\x11created_unix_nano\x18\b \x01(\x03R\x0fcreatedUnixNano\x12\x16\n" +
+	"\x06tenant\x18\t \x01(\tR\x06tenant\"e\n" +
 	"\bSchedule\x12\x1f\n" +
 	"\vevery_nanos\x18\x01 \x01(\x03R\n" +
 	"everyNanos\x12\x12\n" +
@@ -3191,7 +3627,7 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"ObjectLock\x12-\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x19.coppice.record.RetentionR\x04mode\x12\x12\n" +
 	"\x04days\x18\x02 \x01(\x05R\x04days\x12\x14\n" +
-	"\x05years\x18\x03 \x01(\x05R\x05years\"\x98\x02\n" +
+	"\x05years\x18\x03 \x01(\x05R\x05years\"\xdc\x02\n" +
 	"\bSettings\x12\x1b\n" +
 	"\tmax_disks\x18\x01 \x01(\x03R\bmaxDisks\x12\x14\n" +
 	"\x05quota\x18\x02 \x01(\x03R\x05quota\x12.\n" +
@@ -3199,7 +3635,22 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\aleaving\x18\x04 \x01(\bR\aleaving\x122\n" +
 	"\x15link_credentials_file\x18\x05 \x01(\tR\x13linkCredentialsFile\x124\n" +
 	"\x16server_bucket_fallback\x18\x1e \x01(\bR\x14serverBucketFallback\x12%\n" +
-	"\x0eself_contained\x18\x1f \x01(\bR\rselfContained\"\x82\x01\n" +
+	"\x0eself_contained\x18\x1f \x01(\bR\rselfContained\x12\x18\n" +
+	"\aregions\x18  \x03(\tR\aregions\x12(\n" +
+	"\x04move\x18! \x01(\v2\x14.coppice.record.MoveR\x04move\"\xe9\x01\n" +
+	"\x04Move\x12\x1e\n" +
+	"\n" +
+	"generation\x18\x01 \x01(\x04R\n" +
+	"generation\x120\n" +
+	"\x05stage\x18\x02 \x01(\x0e2\x1a.coppice.record.Move.StageR\x05stage\x12\x0e\n" +
+	"\x02to\x18\x03 \x01(\tR\x02to\"\x7f\n" +
+	"\x05Stage\x12\x15\n" +
+	"\x11STAGE_UNSPECIFIED\x10\x00\x12\x11\n" +
+	"\rSTAGE_SENDING\x10\x01\x12\x13\n" +
+	"\x0fSTAGE_ABANDONED\x10\x02\x12\x10\n" +
+	"\fSTAGE_SEALED\x10\x03\x12\x12\n" +
+	"\x0eSTAGE_ARRIVING\x10\x04\x12\x11\n" +
+	"\rSTAGE_ARRIVED\x10\x05\"\x82\x01\n" +
 	"\x06Bucket\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x12)\n" +
 	"\x10credentials_file\x18\x02 \x01(\tR\x0fcredentialsFile\x12\x19\n" +
@@ -3304,101 +3755,112 @@ func file_engine_internal_record_record_proto_rawDescGZIP() []byte {
 	return file_engine_internal_record_record_proto_rawDescData
 }
 
-var file_engine_internal_record_record_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
+var file_engine_internal_record_record_proto_enumTypes = make([]protoimpl.EnumInfo, 6)
+var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
 var file_engine_internal_record_record_proto_goTypes = []any{
 	(Standing)(0),         // 0: coppice.record.Standing
 	(Kind)(0),             // 1: coppice.record.Kind
 	(Versioning)(0),       // 2: coppice.record.Versioning
 	(Retention)(0),        // 3: coppice.record.Retention
 	(Lane)(0),             // 4: coppice.record.Lane
-	(*Op)(nil),            // 5: coppice.record.Op
-	(*Put)(nil),           // 6: coppice.record.Put
-	(*Edit)(nil),          // 7: coppice.record.Edit
-	(*Step)(nil),          // 8: coppice.record.Step
-	(*Lease)(nil),         // 9: coppice.record.Lease
-	(*Terms)(nil),         // 10: coppice.record.Terms
-	(*HeldLock)(nil),      // 11: coppice.record.HeldLock
-	(*LeaseChange)(nil),   // 12: coppice.record.LeaseChange
-	(*FileLocks)(nil),     // 13: coppice.record.FileLocks
-	(*Rollback)(nil),      // 14: coppice.record.Rollback
-	(*Leases)(nil),        // 15: coppice.record.Leases
-	(*Receipt)(nil),       // 16: coppice.record.Receipt
-	(*Entry)(nil),         // 17: coppice.record.Entry
-	(*Schedule)(nil),      // 18: coppice.record.Schedule
-	(*Ancestor)(nil),      // 19: coppice.record.Ancestor
-	(*Link)(nil),          // 20: coppice.record.Link
-	(*CorsRule)(nil),      // 21: coppice.record.CorsRule
-	(*LifecycleRule)(nil), // 22: coppice.record.LifecycleRule
-	(*ObjectLock)(nil),    // 23: coppice.record.ObjectLock
-	(*Settings)(nil),      // 24: coppice.record.Settings
-	(*Bucket)(nil),        // 25: coppice.record.Bucket
-	(*Token)(nil),         // 26: coppice.record.Token
-	(*Totals)(nil),        // 27: coppice.record.Totals
-	(*Range)(nil),         // 28: coppice.record.Range
-	(*Addr)(nil),          // 29: coppice.record.Addr
-	(*Position)(nil),      // 30: coppice.record.Position
-	(*State)(nil),         // 31: coppice.record.State
-	(*Commit)(nil),        // 32: coppice.record.Commit
-	(*Applied)(nil),       // 33: coppice.record.Applied
-	(*Entry_Label)(nil),   // 34: coppice.record.Entry.Label
-	(*ResumeChange)(nil),  // 35: coppice.record.ResumeChange
-	(*Absence)(nil),       // 36: coppice.record.Absence
-	(*Resume)(nil),        // 37: coppice.record.Resume
+	(Move_Stage)(0),       // 5: coppice.record.Move.Stage
+	(*Op)(nil),            // 6: coppice.record.Op
+	(*Put)(nil),           // 7: coppice.record.Put
+	(*Edit)(nil),          // 8: coppice.record.Edit
+	(*Step)(nil),          // 9: coppice.record.Step
+	(*Lease)(nil),         // 10: coppice.record.Lease
+	(*Terms)(nil),         // 11: coppice.record.Terms
+	(*HeldLock)(nil),      // 12: coppice.record.HeldLock
+	(*LeaseChange)(nil),   // 13: coppice.record.LeaseChange
+	(*FileLocks)(nil),     // 14: coppice.record.FileLocks
+	(*Rollback)(nil),      // 15: coppice.record.Rollback
+	(*Leases)(nil),        // 16: coppice.record.Leases
+	(*Receipt)(nil),       // 17: coppice.record.Receipt
+	(*Entry)(nil),         // 18: coppice.record.Entry
+	(*Staging)(nil),       // 19: coppice.record.Staging
+	(*StandingCopy)(nil),  // 20: coppice.record.StandingCopy
+	(*Schedule)(nil),      // 21: coppice.record.Schedule
+	(*Ancestor)(nil),      // 22: coppice.record.Ancestor
+	(*Link)(nil),          // 23: coppice.record.Link
+	(*CorsRule)(nil),      // 24: coppice.record.CorsRule
+	(*LifecycleRule)(nil), // 25: coppice.record.LifecycleRule
+	(*ObjectLock)(nil),    // 26: coppice.record.ObjectLock
+	(*Settings)(nil),      // 27: coppice.record.Settings
+	(*Move)(nil),          // 28: coppice.record.Move
+	(*Bucket)(nil),        // 29: coppice.record.Bucket
+	(*Token)(nil),         // 30: coppice.record.Token
+	(*Totals)(nil),        // 31: coppice.record.Totals
+	(*Range)(nil),         // 32: coppice.record.Range
+	(*Addr)(nil),          // 33: coppice.record.Addr
+	(*Position)(nil),      // 34: coppice.record.Position
+	(*State)(nil),         // 35: coppice.record.State
+	(*Commit)(nil),        // 36: coppice.record.Commit
+	(*Applied)(nil),       // 37: coppice.record.Applied
+	(*Entry_Label)(nil),   // 38: coppice.record.Entry.Label
+	(*ResumeChange)(nil),  // 39: coppice.record.ResumeChange
+	(*Absence)(nil),       // 40: coppice.record.Absence
+	(*Resume)(nil),        // 41: coppice.record.Resume
 }
 var file_engine_internal_record_record_proto_depIdxs = []int32{
-	6,  // 0: coppice.record.Op.puts:type_name -> coppice.record.Put
-	7,  // 1: coppice.record.Op.edit:type_name -> coppice.record.Edit
-	12, // 2: coppice.record.Op.leases:type_name -> coppice.record.LeaseChange
-	14, // 3: coppice.record.Op.rollback:type_name -> coppice.record.Rollback
-	16, // 4: coppice.record.Op.receipt:type_name -> coppice.record.Receipt
-	35, // 5: coppice.record.Op.resume:type_name -> coppice.record.ResumeChange
-	17, // 6: coppice.record.Put.entry:type_name -> coppice.record.Entry
-	27, // 7: coppice.record.Edit.totals:type_name -> coppice.record.Totals
-	8,  // 8: coppice.record.Edit.step:type_name -> coppice.record.Step
-	10, // 9: coppice.record.Lease.terms:type_name -> coppice.record.Terms
-	8,  // 10: coppice.record.Lease.recent:type_name -> coppice.record.Step
-	11, // 11: coppice.record.Lease.locks:type_name -> coppice.record.HeldLock
-	0,  // 12: coppice.record.Terms.standing:type_name -> coppice.record.Standing
-	36, // 13: coppice.record.Terms.absence:type_name -> coppice.record.Absence
-	9,  // 14: coppice.record.LeaseChange.puts:type_name -> coppice.record.Lease
-	8,  // 15: coppice.record.LeaseChange.step:type_name -> coppice.record.Step
-	13, // 16: coppice.record.LeaseChange.locks:type_name -> coppice.record.FileLocks
-	11, // 17: coppice.record.FileLocks.locks:type_name -> coppice.record.HeldLock
-	9,  // 18: coppice.record.Leases.leases:type_name -> coppice.record.Lease
-	14, // 19: coppice.record.Leases.rollbacks:type_name -> coppice.record.Rollback
-	1,  // 20: coppice.record.Entry.kind:type_name -> coppice.record.Kind
-	24, // 21: coppice.record.Entry.settings:type_name -> coppice.record.Settings
-	26, // 22: coppice.record.Entry.token:type_name -> coppice.record.Token
-	2,  // 23: coppice.record.Entry.versioning:type_name -> coppice.record.Versioning
-	23, // 24: coppice.record.Entry.object_lock:type_name -> coppice.record.ObjectLock
-	20, // 25: coppice.record.Entry.link:type_name -> coppice.record.Link
-	34, // 26: coppice.record.Entry.labels:type_name -> coppice.record.Entry.Label
-	18, // 27: coppice.record.Entry.schedule:type_name -> coppice.record.Schedule
-	19, // 28: coppice.record.Entry.ancestors:type_name -> coppice.record.Ancestor
-	21, // 29: coppice.record.Entry.cors:type_name -> coppice.record.CorsRule
-	22, // 30: coppice.record.Entry.lifecycle:type_name -> coppice.record.LifecycleRule
-	34, // 31: coppice.record.LifecycleRule.tags:type_name -> coppice.record.Entry.Label
-	3,  // 32: coppice.record.ObjectLock.mode:type_name -> coppice.record.Retention
-	25, // 33: coppice.record.Settings.bucket:type_name -> coppice.record.Bucket
-	17, // 34: coppice.record.State.entry:type_name -> coppice.record.Entry
-	27, // 35: coppice.record.State.totals:type_name -> coppice.record.Totals
-	28, // 36: coppice.record.State.root:type_name -> coppice.record.Range
-	15, // 37: coppice.record.State.leases:type_name -> coppice.record.Leases
-	16, // 38: coppice.record.State.receipts:type_name -> coppice.record.Receipt
-	37, // 39: coppice.record.State.resume:type_name -> coppice.record.Resume
-	30, // 40: coppice.record.Commit.base:type_name -> coppice.record.Position
-	30, // 41: coppice.record.Commit.position:type_name -> coppice.record.Position
-	31, // 42: coppice.record.Commit.states:type_name -> coppice.record.State
-	31, // 43: coppice.record.Commit.unchanged:type_name -> coppice.record.State
-	30, // 44: coppice.record.Applied.position:type_name -> coppice.record.Position
-	30, // 45: coppice.record.Applied.end:type_name -> coppice.record.Position
-	29, // 46: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
-	47, // [47:47] is the sub-list for method output_type
-	47, // [47:47] is the sub-list for method input_type
-	47, // [47:47] is the sub-list for extension type_name
-	47, // [47:47] is the sub-list for extension extendee
-	0,  // [0:47] is the sub-list for field type_name
+	7,  // 0: coppice.record.Op.puts:type_name -> coppice.record.Put
+	8,  // 1: coppice.record.Op.edit:type_name -> coppice.record.Edit
+	13, // 2: coppice.record.Op.leases:type_name -> coppice.record.LeaseChange
+	15, // 3: coppice.record.Op.rollback:type_name -> coppice.record.Rollback
+	17, // 4: coppice.record.Op.receipt:type_name -> coppice.record.Receipt
+	39, // 5: coppice.record.Op.resume:type_name -> coppice.record.ResumeChange
+	17, // 6: coppice.record.Op.moved_receipts:type_name -> coppice.record.Receipt
+	18, // 7: coppice.record.Put.entry:type_name -> coppice.record.Entry
+	35, // 8: coppice.record.Put.state:type_name -> coppice.record.State
+	31, // 9: coppice.record.Edit.totals:type_name -> coppice.record.Totals
+	9,  // 10: coppice.record.Edit.step:type_name -> coppice.record.Step
+	11, // 11: coppice.record.Lease.terms:type_name -> coppice.record.Terms
+	9,  // 12: coppice.record.Lease.recent:type_name -> coppice.record.Step
+	12, // 13: coppice.record.Lease.locks:type_name -> coppice.record.HeldLock
+	0,  // 14: coppice.record.Terms.standing:type_name -> coppice.record.Standing
+	40, // 15: coppice.record.Terms.absence:type_name -> coppice.record.Absence
+	10, // 16: coppice.record.LeaseChange.puts:type_name -> coppice.record.Lease
+	9,  // 17: coppice.record.LeaseChange.step:type_name -> coppice.record.Step
+	14, // 18: coppice.record.LeaseChange.locks:type_name -> coppice.record.FileLocks
+	12, // 19: coppice.record.FileLocks.locks:type_name -> coppice.record.HeldLock
+	10, // 20: coppice.record.Leases.leases:type_name -> coppice.record.Lease
+	15, // 21: coppice.record.Leases.rollbacks:type_name -> coppice.record.Rollback
+	1,  // 22: coppice.record.Entry.kind:type_name -> coppice.record.Kind
+	27, // 23: coppice.record.Entry.settings:type_name -> coppice.record.Settings
+	30, // 24: coppice.record.Entry.token:type_name -> coppice.record.Token
+	2,  // 25: coppice.record.Entry.versioning:type_name -> coppice.record.Versioning
+	26, // 26: coppice.record.Entry.object_lock:type_name -> coppice.record.ObjectLock
+	23, // 27: coppice.record.Entry.link:type_name -> coppice.record.Link
+	38, // 28: coppice.record.Entry.labels:type_name -> coppice.record.Entry.Label
+	21, // 29: coppice.record.Entry.schedule:type_name -> coppice.record.Schedule
+	22, // 30: coppice.record.Entry.ancestors:type_name -> coppice.record.Ancestor
+	24, // 31: coppice.record.Entry.cors:type_name -> coppice.record.CorsRule
+	25, // 32: coppice.record.Entry.lifecycle:type_name -> coppice.record.LifecycleRule
+	19, // 33: coppice.record.Entry.staging:type_name -> coppice.record.Staging
+	20, // 34: coppice.record.Entry.standing_copies:type_name -> coppice.record.StandingCopy
+	35, // 35: coppice.record.Staging.sealed:type_name -> coppice.record.State
+	38, // 36: coppice.record.LifecycleRule.tags:type_name -> coppice.record.Entry.Label
+	3,  // 37: coppice.record.ObjectLock.mode:type_name -> coppice.record.Retention
+	29, // 38: coppice.record.Settings.bucket:type_name -> coppice.record.Bucket
+	28, // 39: coppice.record.Settings.move:type_name -> coppice.record.Move
+	5,  // 40: coppice.record.Move.stage:type_name -> coppice.record.Move.Stage
+	18, // 41: coppice.record.State.entry:type_name -> coppice.record.Entry
+	31, // 42: coppice.record.State.totals:type_name -> coppice.record.Totals
+	32, // 43: coppice.record.State.root:type_name -> coppice.record.Range
+	16, // 44: coppice.record.State.leases:type_name -> coppice.record.Leases
+	17, // 45: coppice.record.State.receipts:type_name -> coppice.record.Receipt
+	41, // 46: coppice.record.State.resume:type_name -> coppice.record.Resume
+	34, // 47: coppice.record.Commit.base:type_name -> coppice.record.Position
+	34, // 48: coppice.record.Commit.position:type_name -> coppice.record.Position
+	35, // 49: coppice.record.Commit.states:type_name -> coppice.record.State
+	35, // 50: coppice.record.Commit.unchanged:type_name -> coppice.record.State
+	34, // 51: coppice.record.Applied.position:type_name -> coppice.record.Position
+	34, // 52: coppice.record.Applied.end:type_name -> coppice.record.Position
+	33, // 53: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
+	54, // [54:54] is the sub-list for method output_type
+	54, // [54:54] is the sub-list for method input_type
+	54, // [54:54] is the sub-list for extension type_name
+	54, // [54:54] is the sub-list for extension extendee
+	0,  // [0:54] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_record_proto_init() }
@@ -3412,8 +3874,8 @@ func file_engine_internal_record_record_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_record_proto_rawDesc), len(file_engine_internal_record_record_proto_rawDesc)),
-			NumEnums:      5,
-			NumMessages:   30,
+			NumEnums:      6,
+			NumMessages:   33,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

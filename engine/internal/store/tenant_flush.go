@@ -171,7 +171,7 @@ func (s *Store) statesOf(homes []journal.Home, all packs.Contents) map[uint64]ma
 		if settings := state.GetEntry().GetSettings(); settings != nil || state.GetLeases() != nil {
 			if settings != nil {
 				// To a server that opens the tenant's bucket, it is the server's bucket.
-				settings.Bucket, settings.ServerBucketFallback = nil, false
+				settings.Bucket, settings.ServerBucketFallback, settings.Move = nil, false, nil
 			}
 			state.Leases, state.Receipts = nil, nil // Like tokens, these matter only to this server.
 			stripped, _ := proto.Marshal(state)     // It has just been decoded, so it is valid.
