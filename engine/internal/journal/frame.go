@@ -1,6 +1,7 @@
 package journal
 
 import (
+	"bytes"
 	"encoding/binary"
 	"hash/crc32"
 
@@ -21,6 +22,7 @@ const (
 	blockSize     = address.BlockSize
 	headerSize    = address.HeaderSize
 	blockCapacity = address.BlockCapacity
+	versionOffset = 11
 	frameVersion  = 1
 
 	flagFirst = 0x80
@@ -107,7 +109,7 @@ func (f fragment) epoch(id ID) Epoch { return address.MakeEpoch(id, binary.Littl
 func (f fragment) kind() Kind        { return Kind(f[10] & kindMask) }
 func (f fragment) first() bool       { return f[10]&flagFirst != 0 }
 func (f fragment) last() bool        { return f[10]&flagLast != 0 }
-func (f fragment) version() uint64   { return uint64(f[11]) }
+func (f fragment) version() uint64   { return uint64(f[versionOffset]) }
 func (f fragment) payload() []byte   { return f[headerSize:] }
 
 func (f fragment) intact(id ID, fileOffset int64) bool {
@@ -115,13 +117,18 @@ func (f fragment) intact(id ID, fileOffset int64) bool {
 }
 
 // nextIntact returns the first fragment that verifies in rest, and its offset in rest, which is the remainder of a
-// block and lies at fileOffset. It tries every offset, since a damaged length cannot be followed.
+// block and lies at fileOffset. Since a damaged length cannot be followed, it tries every later offset at which a
+// header would have the right version.
 func nextIntact(id ID, rest []byte, fileOffset int64) (fragment, int) {
-	for at := range rest {
-		if f := cutFragment(rest[at:]); f != nil && (at == 0 || f.version() == frameVersion) &&
-			f.intact(id, fileOffset+int64(at)) {
+	for at := 0; len(rest)-at > headerSize; {
+		if f := cutFragment(rest[at:]); f != nil && f.intact(id, fileOffset+int64(at)) {
 			return f, at
 		}
+		skipped := bytes.IndexByte(rest[at+1+versionOffset:], frameVersion)
+		if skipped < 0 {
+			break
+		}
+		at += 1 + skipped
 	}
 	return nil, 0
 }
