@@ -5,15 +5,23 @@ export PATH := $(TOOLS)/bin:$(TOOLS)/python/bin:$(PATH):/usr/sbin:/sbin:$(TOOLS)
 export NODE_PATH := $(TOOLS)/javascript/node_modules
 # This leaves out the GCS client's gRPC load balancing, which is a fifth of the program and is never used.
 LEAN := disable_grpc_modules
+# Every build has the same flags, so that they share Go's cache.
+export GOFLAGS := $(shell go env GOFLAGS) -trimpath
+# make lint runs go vet, which here would analyse every dependency again for each kind of build.
+TEST := go test -vet=off
+# The race detector needs cgo. With this tag, Pebble still uses the program's zstd, and no C library is compiled.
+RACE_TAGS := $(LEAN),pebblegozstd
 # e2e-deps installs these, which is far quicker than building them.
 BUF = $(or $(wildcard $(TOOLS)/buf/bin/buf),go run github.com/bufbuild/buf/cmd/buf@v1.66.0)
 GOLANGCI_LINT = $(or $(wildcard $(TOOLS)/lint/bin/golangci-lint),go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2)
 # The linter's cache names files by absolute path, so a cache shared with another checkout reports that one's files.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/lint-cache
 PROMTOOL := $(TOOLS)/prometheus/usr/bin/promtool
-# These need no cloud SDK, which would take minutes to build again for the race detector.
+# These need neither Google's SDK nor Azure's, which would take minutes to build again for the race detector.
 RACY := ./attach ./client ./engine/... ./fuse ./internal/backoff ./internal/bufpool ./internal/disk/... \
 	./internal/host/... ./internal/lru ./internal/protocol/... ./internal/server/... ./nbd ./s3gw
+# The race detector has nothing to find in those of them that neither start goroutines nor take locks.
+SEQUENTIAL := %/acl %/diff3 %/filesys %/linkfs %/objectfs %/result %/slotfile
 # Left to itself, the race detector maps new pages for each large allocation, which doubles its time in a virtual machine.
 export GORACE ?= clear_shadow_mmap_threshold=1073741824
 SEEDS ?= 10000
@@ -26,7 +34,7 @@ SOAK_TIME ?= 30m
 .PHONY: build guest base-image run cluster test race lint e2e outside e2e-deps soak cluster-soak link-soak merge-soak system-soak fuzz bench dist dist-test generate release-api clean
 
 build: ## Write bin/coppice.
-	CGO_ENABLED=0 go build -trimpath -tags $(LEAN) -o bin/coppice ./cmd/coppice
+	CGO_ENABLED=0 go build -tags $(LEAN) -o bin/coppice ./cmd/coppice
 
 guest: $(TOOLS)/kernel ## Write a guest for sandboxes to bin/guest, from Debian's kernel and busybox.
 	scripts/build-guest "$(TOOLS)/kernel" bin/guest
@@ -48,12 +56,17 @@ run: build ## Serve a disk mounted at ./work.
 cluster: build ## Run three nodes on this machine, with their data in ./cluster.
 	@scripts/local-cluster bin/coppice cluster
 
+# The compiler and the tests make much garbage in small heaps, so by default they collect far too often.
+test race: export GOGC ?= 400
+test race: export GOMEMLIMIT ?= 2GiB
+
 test: ## Run the tests that need neither root nor outside programs.
-	CGO_ENABLED=0 go test -timeout 25m -tags $(LEAN),fuzz,lockorder $(ARGS) ./...
-	CGO_ENABLED=1 go test -race -short -timeout 25m -tags $(LEAN) $(ARGS) $(RACY)
+	CGO_ENABLED=0 $(TEST) -timeout 25m -tags $(LEAN),fuzz,lockorder $(ARGS) ./...
+	CGO_ENABLED=1 $(TEST) -race -short -timeout 25m -tags $(RACE_TAGS) $(ARGS) \
+		$(filter-out $(SEQUENTIAL),$(shell go list $(RACY)))
 
 race: ## Run all of those, in full, with the race detector.
-	CGO_ENABLED=1 go test -race -timeout 0 -tags $(LEAN),fuzz,lockorder $(ARGS) ./...
+	CGO_ENABLED=1 $(TEST) -race -timeout 0 -tags $(RACE_TAGS),fuzz,lockorder $(ARGS) ./...
 
 lint: $(TOOLS)/python/bin/mypy
 	CGO_ENABLED=0 $(GOLANGCI_LINT) run
@@ -72,8 +85,8 @@ $(PROMTOOL):
 		{ apt-get download promtool 2> /dev/null || apt-get download prometheus; } && dpkg-deb -x ./*.deb .
 
 e2e: guest base-image bin/release-1/coppice ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
-	CGO_ENABLED=0 go test -tags $(LEAN),e2e$(MORE_TAGS) -count=1 -parallel 4 -timeout 30m -v $(AS_ROOT) ./e2e $(ARGS)
-	$(if $(ARGS),,CGO_ENABLED=1 go test -race -tags "$(LEAN),e2e" -count=1 -v $(AS_ROOT) ./attach)
+	CGO_ENABLED=0 $(TEST) -tags $(LEAN),e2e$(MORE_TAGS) -count=1 -parallel 4 -timeout 30m -v $(AS_ROOT) ./e2e $(ARGS)
+	$(if $(ARGS),,CGO_ENABLED=1 $(TEST) -race -tags "$(RACE_TAGS),e2e" -count=1 -v $(AS_ROOT) ./attach)
 
 outside: MORE_TAGS := ,outside
 outside: e2e ## Run those, with the outside suites that ARGS names.
