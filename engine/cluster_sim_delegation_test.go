@@ -37,8 +37,9 @@ func TestAWipedNodeRejoinsDuringAChangeOfVoters(t *testing.T) {
 }
 
 func TestTheSimulationNoticesACheckpointThatSkipsTheDrain(t *testing.T) {
+	engine.SkipBulkWork(t)
 	noticed := false
-	for seed := uint64(0); seed < 30 && !noticed; seed++ {
+	for seed := uint64(0); seed < 200 && !noticed; seed++ {
 		engine.ForClusterSeed(t, seed, func(t *testing.T, seed uint64) {
 			h, failures := newDelegatedHistory(t, seed), &failureRecorder{T: t}
 			h.t, h.save = failures, engine.CheckpointWithoutDrain

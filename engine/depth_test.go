@@ -188,6 +188,7 @@ func TestWorkIsLinearInTheDepthOfATree(t *testing.T) {
 }
 
 func TestAMergeOfDeepFoldersWithLongNamesHoldsNoWholePaths(t *testing.T) {
+	SkipBulkWork(t)
 	name := strings.Repeat("n", 200)
 	f := newFixture(t)
 	f.history.ComparisonBytes = 32 << 20 // as with --memory 128MiB

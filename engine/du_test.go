@@ -9,6 +9,7 @@ import (
 )
 
 func TestSpaceIsExactlyWhatAPurgeFrees(t *testing.T) {
+	SkipBulkWork(t)
 	for seed := range uint64(20) {
 		r, f, ctx := rand.New(rand.NewPCG(seed, 3)), newFixture(t), t.Context()
 		disks := []string{"d0"}

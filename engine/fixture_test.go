@@ -5,6 +5,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"path"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -23,7 +24,11 @@ func TestMain(m *testing.M) {
 	codec := frame.NewCodec("", nil)
 	must(codec.Open(codec.Append(nil, make([]byte, 1000)), 0))
 
-	if flag.Parse(); testing.Short() { // as under the race detector, which makes a history twenty times slower
+	flag.Parse()
+	if flag.Lookup("test.memprofile").Value.String() == "" {
+		runtime.MemProfileRate = 0 // Each collection would visit every stack that has ever been sampled.
+	}
+	if testing.Short() { // as under the race detector, which makes a history twenty times slower
 		for name, few := range map[string]string{
 			"seeds": "8", "cluster-seeds": "2", "link-seeds": "3", "merge-seeds": "6", "replay-seeds": "5",
 		} {
@@ -105,7 +110,7 @@ func inBackground(o *Options) { o.background = nil }
 func noBackground(*Engine) {}
 
 func (f *fixture) options() Options {
-	opts := simulated(hookFS{f.mem, f.wrap}, f.link)
+	opts := simulated(hookFS{&growingFS{MemFS: f.mem}, f.wrap}, f.link)
 	f.place.locate(&opts)
 	for _, adjust := range f.adjust {
 		adjust(&opts)

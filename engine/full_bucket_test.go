@@ -137,6 +137,7 @@ func TestAFullBucketIsCleanedAndHoldsAWholeStoreAfterEachRequest(t *testing.T) {
 }
 
 func TestAFullBucketRecoversWhateverItsLastRoom(t *testing.T) {
+	SkipBulkWork(t)
 	for _, room := range []int64{1, 300, 1000, 70_000, 300_000, mebibyte} {
 		f := withFullBucket(t, room)
 		f.fallBehind()
@@ -206,6 +207,7 @@ func TestAPurgeThatWaitsForAFullBucketMakesRoomForItself(t *testing.T) {
 }
 
 func TestNewDataNeverTakesTheRoomThatCleaningNeeds(t *testing.T) {
+	SkipBulkWork(t)
 	f := withFullBucket(t, 200_000)
 	big := f.files("big")
 	for i := range 200 { // Each would fit in the reserve.

@@ -117,6 +117,7 @@ func TestTwoStartsFromOneBackupShareOnlyTheBackupsScopes(t *testing.T) {
 }
 
 func TestEpochsThatTheLineageHasForgottenAreToldApart(t *testing.T) {
+	SkipBulkWork(t)
 	f := newFixture(t, remote)
 	require.NoError(t, f.create("a").Close())
 	pair := twins(f, f.place.rebooted())

@@ -7,6 +7,7 @@ import (
 	"io"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -31,6 +32,7 @@ func (h *host) delegated() *mount {
 // isDelegated reports whether the mount makes a change without sending anything.
 func (m *mount) isDelegated() bool {
 	must(m.SetAttr(engine.Root, engine.AttrChange{}))
+	synctest.Wait() // The mount acknowledges notices in the background.
 	before := m.sent.Load()
 	must(m.SetAttr(engine.Root, engine.AttrChange{}))
 	return m.sent.Load() == before
@@ -358,6 +360,7 @@ func TestADeviceWritesBehindAndReadsItsOwnWritesOverCachedData(t *testing.T) {
 		require.NoError(t, first.Close())
 
 		d := h.attach(nil)
+		synctest.Wait() // A connection's first notice is acknowledged in the background.
 		read := func() string { return string(must(io.ReadAll(io.NewSectionReader(d.image, 0, 7)))) }
 		require.Equal(t, "old old", read())
 		before := d.sent.Load()

@@ -34,7 +34,7 @@ func newFaultyHost(mem *vfs.MemFS, seed uint64, ignoreSyncs bool) *faultyHost {
 }
 
 func (f *faultyHost) fs() vfs.FS {
-	var fs vfs.FS = f.mem
+	var fs vfs.FS = &growingFS{MemFS: f.mem}
 	if f.ignoreSyncs {
 		fs = hookFS{fs, func(file vfs.File) vfs.File { return unsyncedFile{file} }}
 	}
