@@ -240,3 +240,31 @@ func TestARequestThatIsRepeatedAfterAMoveTakesEffectOnce(t *testing.T) {
 	require.Equal(t, made[0].Ref, checkpoint(here.moveTo(there, 1)).Checkpoint.Ref)
 	require.Equal(t, made[1].Ref, checkpoint(must(there.Authenticate(secret, ""))).Checkpoint.Ref)
 }
+
+func TestATenantWithItsOwnBucketCanBeRestoredFromOneAtEachStageOfAMove(t *testing.T) {
+	var w world
+	here, there, content := newFixture(t, remote, w.reachable), newFixture(t, remote, w.reachable), noise(1, 100_000)
+	here.housed("acme", content)
+	require.ErrorIs(t, here.tryMove(there, MoveOptions{}, nil), ErrInvalid)
+	require.Error(t, here.tryMove(there, MoveOptions{BucketURL: "acme"}, nil), "two stores cannot share it")
+
+	opts := MoveOptions{Generation: 2, BucketURL: "new"}
+	require.ErrorIs(t, here.tryMove(there, opts, here.cutOnceSealed), ErrUnavailable)
+	require.True(t, content == w.alone(t, "acme", readOnly).readAs("acme", "a", "file"))
+	require.NoError(t, here.tryMove(there, opts, nil))
+	require.True(t, content == w.alone(t, "new", readOnly).readAs("acme", "a", "file"))
+	require.False(t, there.link.holds(content[:100]))
+	must(here.GC(t.Context(), GCOptions{Grace: new(time.Duration(0))}))
+	require.False(t, w.link("acme").holds(content[:100]))
+}
+
+func TestASealedTenantMovesOnFromARestoreOfItsSource(t *testing.T) {
+	here, there := newFixture(t, remote), newFixture(t, remote)
+	a := here.tenant("acme")
+	must(a.Create(t.Context(), "a", CreateOptions{}))
+	put(here.filesAs(a, "a"), "file", "x")
+	require.ErrorIs(t, here.tryMove(there, MoveOptions{}, here.cutOnceSealed), ErrUnavailable)
+	restored := restoreFrom(t, here.link.memoryBucket)
+	require.False(t, restored.WhereIsTenant("acme").Here)
+	require.Equal(t, "x", get(there.filesAs(restored.moveTo(there, 1), "a"), "file"))
+}

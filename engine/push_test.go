@@ -189,6 +189,9 @@ func TestCheckpointsKeepTheirOrderWhicheverIsPushedFirst(t *testing.T) {
 	require.NotContains(t, there.checkpointsOf("a"), "v3")
 	here.pushTo(there, "a@v3")
 	here.requireSameAs(there, "a", "a@v3")
+	require.NoError(t, here.Update(t.Context(), Ref{Disk: "a", Checkpoint: "v4"}, UpdateOptions{Good: new(false)}))
+	must(here.tryPush(here.Access, there.Access, "a", PushOptions{Force: true}, nil))
+	require.Equal(t, "v2", must(there.Disk(t.Context(), "a")).LastGood)
 	require.Empty(t, there.damage())
 }
 

@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 
@@ -86,12 +87,11 @@ func (c *Catalog) put(put *record.Put) error {
 	if e == nil {
 		return nil
 	}
-	if source != nil {
-		e.CopyFrom(source.Volume)
-	}
 	if state := put.GetState(); state != nil {
-		e.Adopt(state)
+		e.Adopt(cmp.Or(source, e).Volume, state)
 		e.Leases.Load(state.GetLeases())
+	} else if source != nil {
+		e.CopyFrom(source.Volume)
 	}
 	if source != nil && e.Tenant() != source.Tenant() {
 		return c.noteSharing(e.Tenant())

@@ -64,13 +64,14 @@ func (c *Catalog) ReceiptsToMove(t *auth.Tenant) []*record.Receipt {
 	return receipts
 }
 
-// Welcome follows the op that has put an arriving entry. As after a start, its remote sessions await their clients, and
+// Welcome follows the op that has put an entry from another store. As after a start, its remote sessions await their clients, and
 // the others are recorded as ended. It needs the exclusive barrier.
 func (c *Catalog) Welcome(e *Entry) {
 	e.EndWritersOfLastRun(record.How_HOW_INTERRUPTED, c.Now().UnixNano(), func(w *record.Writer) bool {
 		return e.Leases.Holds(w.GetLease())
 	})
 	e.Leases.AwaitClients(c.Operator(), false)
+	e.MarkUnswept() // Any sooner, a sweep could destroy a nameless file that a client has open.
 	if e.IsLinkedDisk() {
 		e.Link().Wake()
 	}

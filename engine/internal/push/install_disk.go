@@ -101,6 +101,7 @@ func (in *installation) makeDisk(headTree *catalog.Entry) error {
 		return err
 	}
 	in.takeHead(disk)
+	ch.After = func() { in.Catalog.Welcome(in.Catalog.Entry(disk.GetId())) }
 	return nil
 }
 
@@ -156,7 +157,7 @@ func (in *installation) addCheckpoints(disk uint64) error {
 	return nil
 }
 
-// updateCopy fits a checkpoint that is here to those that have just been added below it, and to a later good mark.
+// updateCopy fits a checkpoint that is here to those that have just been added below it, and to the sender's good mark.
 func (in *installation) updateCopy(s *slot, previous *record.Entry) {
 	e := in.Catalog.Entry(s.copy.GetId())
 	if s.idsFreeBefore != s.copy.GetIdsFreeBefore() {
@@ -166,8 +167,9 @@ func (in *installation) updateCopy(s *slot, previous *record.Entry) {
 			info.Parent = parent
 		}
 	}
-	if s.GetGood() && !s.copy.GetGood() && (s == in.head || in.offer.GetWholeDisk()) {
-		in.edit(e).Good = true
+	wasPushed, isCopy := s == in.head || in.offer.GetWholeDisk(), len(s.copy.GetIdentity()) > 0
+	if good := s.GetGood() && s.inOrder; wasPushed && isCopy && good != s.copy.GetGood() {
+		in.edit(e).Good = good
 	}
 }
 
@@ -191,9 +193,7 @@ func (in *installation) addCheckpoint(disk uint64, s *slot) (*record.Entry, erro
 	in.ch.UseSkippedID()
 	info.Tenant, info.Disk, info.Kind, info.Size = in.tenant.ID(), disk, source.Info().GetKind(), source.Info().GetSize()
 	info.Identity, info.IdsFreeBefore, info.Parent = s.GetIdentity(), s.idsFreeBefore, in.parentOf(s, info.GetId())
-	if s.id == 0 && s == in.head && !in.headIsNewest() { // It is out of order, and would be taken for the last good one.
-		info.Good = false
-	}
+	info.Good = s.GetGood() && s.inOrder
 	in.ch.PutCopy(info, source.Info())
 	return info, in.claimName(info)
 }
@@ -202,7 +202,7 @@ func (in *installation) addCheckpoint(disk uint64, s *slot) (*record.Entry, erro
 func (in *installation) newRecord(described *record.Entry, byName bool) (*record.Entry, error) {
 	info := &record.Entry{
 		Name: described.GetName(), CreatedUnixNano: min(described.GetCreatedUnixNano(), in.ch.Now),
-		Message: described.GetMessage(), Good: described.GetGood(), Ancestors: in.ancestorsOf(described),
+		Message: described.GetMessage(), Ancestors: in.ancestorsOf(described),
 		Versioning: described.GetVersioning(), VersionedUnixNano: described.GetVersionedUnixNano(),
 	}
 	if !byName {
@@ -258,8 +258,10 @@ func (in *installation) claimName(info *record.Entry) error {
 		in.names[info.GetName()] = true
 		return nil
 	case info.GetAutomatic():
-	case len(holder.Info().GetIdentity()) > 0 && !holder.Info().GetImage() || holder.Info().GetAutomatic() ||
-		in.offer.GetForce(): // The sender has used the name again, or nobody here chose it.
+	case holder.Info().GetImage():
+		return errs.New(errs.ErrExists, "%s is another checkpoint here, and an image", in.Catalog.RefOf(holder.ID()))
+	case len(holder.Info().GetIdentity()) > 0, holder.Info().GetAutomatic(), in.offer.GetForce():
+		// The sender has used the name again, or nobody here chose it.
 		in.names[info.GetName()], renamed = true, in.edit(holder)
 	default:
 		return errs.New(errs.ErrExists,

@@ -1,6 +1,8 @@
 package push
 
 import (
+	"cmp"
+	"math"
 	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/record"
@@ -24,6 +26,8 @@ type slot struct {
 	added         bool
 	id            uint64
 	idsFreeBefore uint64
+	// inOrder is false if a later checkpoint has a lower id. A good mark would then make it the last good one.
+	inOrder bool
 }
 
 // place decides which of a disk's checkpoints are added, and where. One that is older than a copy, and for which no id
@@ -47,6 +51,11 @@ func place(slots []*slot, head *slot) {
 		passed, leftFree = 0, leftFree+s.idsFreeBefore
 	}
 	head.added = head.copy == nil
+	lowest := uint64(math.MaxUint64) // among the later ones
+	for _, s := range slices.Backward(slots) {
+		id := cmp.Or(s.id, math.MaxUint64)
+		s.inOrder, lowest = id <= lowest, min(lowest, id)
+	}
 }
 
 // placeOlder is given slots of which the last has a copy.

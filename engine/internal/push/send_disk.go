@@ -138,7 +138,7 @@ func (s *sender) pushDisk(
 func describeForReceiver(info *record.Entry) *record.Entry {
 	return &record.Entry{
 		Id: info.GetId(), Name: info.GetName(), CreatedUnixNano: info.GetCreatedUnixNano(),
-		Message: info.GetMessage(), Good: info.GetGood(), Labels: info.GetLabels(), Ancestors: info.GetAncestors(),
+		Message: info.GetMessage(), Labels: info.GetLabels(), Ancestors: info.GetAncestors(),
 		Automatic: info.GetAutomatic(), ExpiresUnixNano: info.GetExpiresUnixNano(),
 		Versioning: info.GetVersioning(), VersionedUnixNano: info.GetVersionedUnixNano(),
 	}

@@ -146,7 +146,7 @@ func changedEntries(last, next map[uint64]string) iter.Seq[*record.Entry] {
 // goesToTenantBucket reports whether an entry goes to its tenant's bucket. Tokens do not, since they are for this
 // server.
 func goesToTenantBucket(info *record.Entry) bool {
-	return info.GetName() != "" && info.GetKind() != record.Kind_KIND_TOKEN
+	return info.GetName() != "" && info.GetKind() != record.Kind_KIND_TOKEN || info.IsSealed()
 }
 
 // statesOf returns the catalog that each tenant's bucket holds.
@@ -168,6 +168,10 @@ func (s *Store) statesOf(homes []journal.Home, all packs.Contents) map[uint64]ma
 
 	for _, encoded := range unknown {
 		state := packs.DecodeState(encoded)
+		if sealed := state.GetEntry().GetStaging().GetSealed(); sealed != nil {
+			state.Entry = sealed.GetEntry() // Until the move ends, this bucket may be the tenant's only whole copy.
+			encoded = string(record.Encode(state))
+		}
 		if settings := state.GetEntry().GetSettings(); settings != nil || state.GetLeases() != nil {
 			if settings != nil {
 				// To a server that opens the tenant's bucket, it is the server's bucket.

@@ -80,11 +80,14 @@ func (v *Volume) appendReceived(edits []ReceivedEdit) (_ *filesys.Txn, err error
 	return t, nil
 }
 
-// Adopt gives the volume what another store kept beside its tree. It counts as a change.
-func (v *Volume) Adopt(state *record.State) {
+// Adopt gives the volume a source's tree, and what another store kept beside that tree. The source may be the volume
+// itself. It counts as a change of both. The caller must call MarkUnswept once any clients have their sessions.
+func (v *Volume) Adopt(source *Volume, state *record.State) {
+	v.tree, v.deferred = v.group.trees.Open(source.tree.Freeze()), slices.Clip(source.deferred)
 	v.totals, v.resume = DecodeTotals(state.GetTotals()), state.GetResume()
 	v.edited.Store(state.GetEdited())
-	v.MarkUnswept()
+	v.defrag.inherit(v.Used())
+	source.defrag.shares.Add(1)
 }
 
 // Root returns the tree as it is now, once it has any deferred edits. The caller holds no lock.
