@@ -15,6 +15,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/coppicefs/coppice/engine/internal/compare"
 	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
@@ -293,11 +294,9 @@ func TestRandomDiffsAndMergesMatchTheModel(t *testing.T) {
 				done := must(f.Merge(t.Context(), Ref{Disk: from}, into,
 					MergeOptions{Prefer: model.prefer, WholeFiles: true}))
 				require.Equal(t, dry.Changes, done.Changes)
-				var conflicts []string
-				for _, c := range done.Conflicts {
-					conflicts = append(conflicts, c.Path.String())
-				}
-				require.ElementsMatch(t, model.conflicts, conflicts)
+				overRenames := Merge{Conflicts: model.unforeseen(done)}
+				conflicts := conflictsOf(done)
+				require.ElementsMatch(t, append(model.conflicts, conflictsOf(overRenames)...), conflicts)
 				if r.IntN(3) == 0 && done.Saved != (Ref{}) {
 					f.crash()
 				}
@@ -306,6 +305,7 @@ func TestRandomDiffsAndMergesMatchTheModel(t *testing.T) {
 					require.Equal(t, ours, merged)
 					continue
 				}
+				model.leaveOut(merged, pathsOfRenameConflicts(overRenames))
 				require.Equal(t, model.result, merged.under("."))
 				requireMergeTimes(t, began, ours, merged)
 				require.Equal(t, theirs, pictureOf(f.files(from)))
@@ -343,10 +343,7 @@ func TestRandomMergesByLineDifferFromTheModelOnlyAtConflictsAndLinks(t *testing.
 				f.crash()
 			}
 			merged := pictureOf(f.files("a"))
-			for _, name := range pathsOfRenameConflicts(done) {
-				maps.DeleteFunc(merged, func(other string, _ pictured) bool { return inLine(name, other) })
-				maps.DeleteFunc(model.result, func(other string, _ modelNode) bool { return inLine(name, other) })
-			}
+			model.leaveOut(merged, pathsOfRenameConflicts(done))
 			require.ElementsMatch(t, slices.Collect(maps.Keys(model.result)), slices.Collect(maps.Keys(merged)))
 			for name, is := range merged {
 				if is.modelNode != model.result[name] && !slices.Contains(model.conflicts, name) {
@@ -356,6 +353,30 @@ func TestRandomMergesByLineDifferFromTheModelOnlyAtConflictsAndLinks(t *testing.
 			}
 			require.Empty(t, f.damage())
 		})
+	}
+}
+
+// unforeseen returns the conflicts that the model lacks, which knows no renames: those over a path that one side has
+// renamed, and that the other has vacated too.
+func (m *modelMerge) unforeseen(done Merge) (conflicts []compare.Conflict) {
+	foreseen := slices.Clone(m.conflicts)
+	for _, c := range done.Conflicts {
+		name := c.Path.String()
+		hasVacated := func(p picture) bool { return p[name].mode == 0 || p[name].isDir() != m.base[name].isDir() }
+		if i := slices.Index(foreseen, name); i >= 0 {
+			foreseen = slices.Delete(foreseen, i, i+1)
+		} else if hasVacated(m.ours) && hasVacated(m.theirs) && newPathInConflict.MatchString(c.Why) {
+			conflicts = append(conflicts, c)
+		}
+	}
+	return conflicts
+}
+
+// leaveOut removes some paths, with what is above and below them, from the model's result and from a real one.
+func (m *modelMerge) leaveOut(merged picture, paths []string) {
+	for _, name := range paths {
+		maps.DeleteFunc(merged, func(other string, _ pictured) bool { return inLine(name, other) })
+		maps.DeleteFunc(m.result, func(other string, _ modelNode) bool { return inLine(name, other) })
 	}
 }
 

@@ -199,6 +199,7 @@ func TestTheWinnerOfAConflictOverARenameHasItsWay(t *testing.T) {
 				require.False(t, blocked.Merged, name)
 				require.Equal(t, []string{c.conflict}, conflictsOf(blocked), name)
 				require.Contains(t, blocked.Conflicts[0].Why, "has it at "+c.why, name)
+				require.Equal(t, blocked.Conflicts, f.merge("b", "a", MergeOptions{WholeFiles: true}).Conflicts, name)
 				require.True(t, f.merge("b", "a", MergeOptions{At: map[string]Side{c.conflict: winner}}).Merged, name)
 				require.Equal(t, want, pictureOf(f.files("a")).under("."), name)
 				require.Empty(t, f.merge("b", "a", MergeOptions{}).Conflicts, name)

@@ -221,8 +221,8 @@ func TestAMergeWithoutOutputLeavesTheTimesOfWhatTheDiskAdded(t *testing.T) {
 	require.EqualValues(t, 100, modified(a, "ours").Unix())
 }
 
-// Two branches edit sources and run builds, of outputs that nothing marks. Any output that does not match its inputs
-// once both are merged must be older than one of them.
+// Two branches edit sources and run builds, of outputs that only a build file names. Any output that does not match its
+// inputs once both are merged must be older than one of them.
 func TestRandomBuildsAndMergesLeaveNoStaleOutputLookingFresh(t *testing.T) {
 	sources := strings.Fields("s0 s1 s2 s3 s4 s5")
 	for seed := range uint64(*mergeSeeds / 3) {
@@ -237,8 +237,12 @@ func TestRandomBuildsAndMergesLeaveNoStaleOutputLookingFresh(t *testing.T) {
 				return get(s, inputs[output][0]) + get(s, inputs[output][1])
 			}
 			outputs := strings.Fields("o0 o1 o2 o3")
+			buildFile, rules := []string{"Makefile", "Makefile", "build.ninja"}[seed%3], ""
+			rule := []string{"%s: %s\n\tcat $^ > $@\n", "%s: %s\n\t./generate\n", "build %s: cat %s\n"}[seed%3]
 			for _, output := range outputs {
 				inputs[output] = []string{sources[r.IntN(6)], sources[r.IntN(6)]}
+				rules += fmt.Sprintf(rule, output, strings.Join(inputs[output], " "))
+				save(parent, buildFile, rules)
 				if r.IntN(2) == 0 {
 					save(parent, output, wanted(parent, output))
 				}

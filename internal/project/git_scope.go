@@ -16,18 +16,19 @@ const (
 	maxTrackedPaths     = 1 << 20 // in all repositories
 )
 
-// gitScope is what applies to the names in one directory.
-type gitScope struct {
-	read        *gitTotals
+// scope is what applies to the names in one directory.
+type scope struct {
+	read        *readTotals
 	repository  *repository  // the innermost one, or nil
 	patterns    *patternFile // the innermost one, or nil
 	unmergeable *patternFile // the same, of .gitattributes
+	buildFiles  []*buildFile // the innermost first
 	allIgnored  bool
 	inGitDir    bool // The directory is a .git, or is in one.
 }
 
-// gitTotals count what has been read from one state.
-type gitTotals struct{ patternBytes, patterns, trackedPaths int }
+// readTotals count what has been read from one state.
+type readTotals struct{ patternBytes, patterns, trackedPaths, buildBytes int }
 
 type repository struct {
 	top    string
@@ -43,13 +44,13 @@ type patternFile struct {
 }
 
 // NewScope is part of advice.Advisor.
-func (Advisor) NewScope() advice.Scope { return gitScope{read: &gitTotals{}} }
+func (Advisor) NewScope() advice.Scope { return scope{read: &readTotals{}} }
 
-func (s gitScope) Ignores(path string, isDir bool) bool {
+func (s scope) Ignores(path string, isDir bool) bool {
 	return s.allIgnored || s.patterns.matches(path, isDir)
 }
 
-func (s gitScope) IsUnmergeable(path string) bool { return s.unmergeable.matches(path, false) }
+func (s scope) IsUnmergeable(path string) bool { return s.unmergeable.matches(path, false) }
 
 // matches asks the innermost file that has a pattern for a path.
 func (f *patternFile) matches(path string, isDir bool) bool {
@@ -69,17 +70,18 @@ func relativeTo(dir, path string) string {
 	return path[len(dir)+1:]
 }
 
-func (s gitScope) Enter(dir advice.Node, path string) advice.Scope {
+func (s scope) Enter(dir advice.Node, path string) advice.Scope {
 	if s.inGitDir || lastName(path) == gitDirName {
-		return gitScope{read: s.read, inGitDir: true}
+		return scope{read: s.read, inGitDir: true}
 	}
 	if path != "." {
 		s.allIgnored = s.Ignores(path, true)
 	}
 	if gitDir := dir.Find(gitDirName); gitDir.Exists() { // No outer pattern applies in a repository.
-		s = gitScope{read: s.read, repository: &repository{top: path, gitDir: gitDir}}
+		s = scope{read: s.read, buildFiles: s.buildFiles, repository: &repository{top: path, gitDir: gitDir}}
 		s.patterns = s.read.add(nil, gitDir.Find("info/exclude"), path, gitfiles.ParsePatterns)
 	}
+	s.buildFiles = withBuildFiles(s.buildFiles, dir, path)
 	s.unmergeable = s.read.add(s.unmergeable, dir.Find(".gitattributes"), path, gitfiles.ParseUnmergeable)
 	if !s.allIgnored {
 		s.patterns = s.read.add(s.patterns, dir.Find(".gitignore"), path, gitfiles.ParsePatterns)
@@ -88,7 +90,7 @@ func (s gitScope) Enter(dir advice.Node, path string) advice.Scope {
 }
 
 // add returns a directory's file of patterns, within some outer ones. If that file cannot be read, it returns those.
-func (t *gitTotals) add(
+func (t *readTotals) add(
 	outer *patternFile, file advice.Node, dir string, parse func(string) gitfiles.Patterns,
 ) *patternFile {
 	limit := int64(min(maxPatternFileBytes, maxPatternBytes-t.patternBytes))
@@ -108,7 +110,7 @@ func (t *gitTotals) add(
 	return added
 }
 
-func (s gitScope) Tracks(path string) bool {
+func (s scope) Tracks(path string) bool {
 	repo := s.repository
 	if repo == nil {
 		return false

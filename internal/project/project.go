@@ -1,6 +1,6 @@
-// Package project knows what a software project's files mean: git's, package managers', caches and databases. The
-// engine has none of that knowledge. It takes this package's Advisor for its merges, and the control API uses the rest
-// to filter and explain diffs.
+// Package project knows what a software project's files mean: git's, build tools', package managers', caches and
+// databases. The engine has none of that knowledge. It takes this package's Advisor for its merges, and the control API
+// uses the rest to filter and explain diffs.
 //
 // The input is whatever users have stored. So the package bounds what it reads, and treats what it cannot understand as
 // ordinary files.

@@ -30,6 +30,8 @@ type Merge struct {
 	Choices
 	// WholeFiles never combines two sides' changes to one file.
 	WholeFiles bool
+	// PathsOnly, with WholeFiles, takes each rename for a removal and an addition.
+	PathsOnly bool
 	// OurName and TheirName are those of the two disks.
 	OurName, TheirName string
 	// DryRun leaves the steps out.
@@ -86,7 +88,8 @@ type merger struct {
 	movedFiles map[ino]position // by their inode, the files of ours that only take its name
 
 	ourRoles, theirRoles roleFinder
-	bringsOutput         bool // A step takes a file of theirs that is not a source.
+	bringsOutput         bool // A step takes a file of theirs that must be older than our changes.
+	movedNames           int  // how many names stampMovedDir has visited
 }
 
 // Plan works out a merge. It costs what the two sides have changed since the base.
@@ -242,7 +245,7 @@ func (m *merger) decide(at position) (remains bool, err error) {
 	if advised.Rule != advice.Usual {
 		return m.follow(at, advised)
 	}
-	if isVacated(at) && !m.WholeFiles {
+	if isVacated(at) && !m.PathsOnly {
 		if err := m.decideVacated(at); err != nil {
 			return false, err
 		}
@@ -449,7 +452,7 @@ func (m *merger) eachNameOfEither(dir position, visit func(name string) error) e
 	if err := m.ourChanges.mark(); err != nil {
 		return err
 	}
-	if err := m.eachName(m.sides, dir.ours, node{}, visit); err != nil || m.WholeFiles {
+	if err := m.eachName(m.sides, dir.ours, node{}, visit); err != nil || m.PathsOnly {
 		return err
 	}
 	return m.eachName(m.ourChanges, dir.base, dir.ours, func(name string) error {

@@ -164,7 +164,7 @@ func (m *merger) mergeIntoTheirRename(from, to position) (keepOurs bool, err err
 func (m *merger) moveFile(moved, at position) (err error) {
 	s := step{in: at.in, name: at.path.name, inode: new(moved.ours.Ino)}
 	m.inodeFor[at.theirs.Ino] = s.inode
-	if err := m.stampTheirs(&s, moved); err != nil {
+	if err := m.stampTheirs(&s, moved.theirs); err != nil {
 		return err
 	}
 	if s.stamp != nil {

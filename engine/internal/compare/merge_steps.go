@@ -119,6 +119,9 @@ func (m *merger) addDir(at position) error {
 			Kind: Renamed, Path: at.path, From: ours.path, Old: ours.Attr, New: at.theirs.Attr,
 		})
 		m.steps = append(m.steps, step{in: at.in, name: at.path.name, inode: new(ours.Ino)})
+		if err := m.stampMovedDir(ours, at.theirs); err != nil {
+			return err
+		}
 		return m.mergeDirs(position{base: base, ours: ours, theirs: at.theirs, path: at.path})
 	}
 	dir := &resultDir{missing: &at}
@@ -233,7 +236,7 @@ func (m *merger) addFile(at position) (err error) {
 	}
 	s.differs, s.ours, s.theirs = differs, reused.Attr, at.theirs.Ino
 	if s.in != nil || differs != 0 {
-		if err := m.stampTheirs(&s, at); err != nil {
+		if err := m.stampTheirs(&s, at.theirs); err != nil {
 			return err
 		}
 	}

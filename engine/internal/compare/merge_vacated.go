@@ -91,7 +91,7 @@ func (m *merger) bothHaveEither(renamed ...node) (bool, error) {
 
 // shareBase has a file that both sides have given the same new path merged there, against its version in the base.
 func (m *merger) shareBase(base node, ours, theirs rename) error {
-	if m.sharedBases[theirs.Dentry].exists() {
+	if m.WholeFiles || m.sharedBases[theirs.Dentry].exists() {
 		return nil
 	}
 	if can, err := m.canFollow(base, m.Ours, ours); !can || err != nil {

@@ -1,25 +1,23 @@
 package compare
 
 import (
-	"cmp"
 	"errors"
-	"slices"
-	"time"
 
+	"github.com/coppicefs/coppice/internal/disk/advice"
 	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // This file orders the times of a merge of two sides, neither of which built with the other's changes. Their changed
-// files get the merge's time, in the order of these ranks. Intermediate files and our programs keep their times, and
-// so are older still.
+// files get the merge's time, in the order of these ranks. Intermediate files, our programs and our remade files keep
+// their times, and so are older still.
 //
 // No order suits two files of one role, since either may have been built from the other. Each such tie is broken as
 // git breaks it: git brings no ignored file, and makes every file that it does bring the newest.
 const (
-	theirOutputRank = iota // their programs and ignored files
-	ourOutputRank          // our libraries and ignored files, any of which may be a prebuilt input
-	theirLibraryRank
+	theirOutputRank  = iota // their programs and ignored files
+	ourOutputRank           // our libraries, generated files and ignored files, any of which may be an input
+	theirLibraryRank        // their libraries and generated files
 	ourSourceRank
 	theirSourceRank
 	rankCount
@@ -33,63 +31,85 @@ func (s *Stamp) rank() int {
 		return ourOutputRank
 	case s.role == sourceFile:
 		return theirSourceRank
-	case s.role == libraryFile:
+	case s.role == libraryFile || s.role == generatedFile:
 		return theirLibraryRank
 	}
 	return theirOutputRank
 }
 
-// stampTheirs gives a step the stamp for a file that it takes from theirs, and notes whether that is build output.
-func (m *merger) stampTheirs(s *step, at position) (err error) {
+// stampTheirs gives a step the stamp for a file of theirs, and notes whether that must be older than our changes.
+func (m *merger) stampTheirs(s *step, theirs node) (err error) {
 	if m.DryRun {
 		return nil
 	}
-	s.stamp, err = m.theirRoles.stampFor(at.theirs.Attr, at.theirs.Dentry)
-	if s.stamp == nil || s.stamp.role != sourceFile {
+	s.stamp, err = m.theirRoles.stampFor(theirs.Attr, theirs.Dentry)
+	if s.stamp == nil || s.stamp.role != sourceFile && s.stamp.role != remadeFile {
 		m.bringsOutput = true
-	}
-	if s.stamp == nil || err != nil {
-		return err
-	}
-	return m.noteBaseTime(s.stamp, at.base)
-}
-
-// noteBaseTime takes what the base has at the path of a stamp's file.
-func (m *merger) noteBaseTime(s *Stamp, base node) (err error) {
-	if s.role == sourceFile && base.exists() && !base.IsDir() {
-		s.inBase, err = m.Base.originalTime(base.Attr)
 	}
 	return err
 }
 
-// planTimes finds which of our own files need the merge's time, and gives all stamps their delays.
-func (m *merger) planTimes() error {
-	theirs := stampsOf(m.steps)
-	if len(m.steps) == 0 || len(theirs) == 0 && !m.bringsOutput {
-		return nil
+// maxMovedNames bounds the names that a merge visits in order to stamp what is in renamed directories.
+const maxMovedNames = 10_000
+
+// stampMovedDir stamps the files in a directory of ours that they have renamed, if a build may find them there.
+func (m *merger) stampMovedDir(ours, theirs node) error {
+	scope, _, err := m.theirRoles.scopeOf(theirs.Dentry)
+	if m.DryRun || scope == nil || !scope.HasBuild() || err != nil {
+		return err
 	}
-	ours, changedSource, err := m.stepsForOurChanges()
+	if class, err := m.classOf(m.Theirs, theirs); class != advice.Ordinary || err != nil {
+		return err
+	}
+	for _, name := range m.Theirs.Tree().Node(theirs.Attr).FirstNames(maxMovedNames - m.movedNames) {
+		m.movedNames++
+		if err := m.stampMoved(ours, theirs, name); err != nil {
+			return err
+		}
+	}
+	return m.Theirs.Tree().Err()
+}
+
+func (m *merger) stampMoved(ourDir, theirDir node, name string) error {
+	ours, err := m.Ours.child(ourDir, name)
 	if err != nil {
 		return err
 	}
-	all := append(stampsOf(ours), theirs...)
+	theirs, err := m.Theirs.child(theirDir, name)
+	if !sameKind(ours, theirs) || err != nil {
+		return err
+	}
+	if ours.IsDir() {
+		return m.stampMovedDir(ours, theirs)
+	}
+	var s step
+	if err := m.stampTheirs(&s, theirs); s.stamp == nil || err != nil {
+		return err
+	}
+	s.stamp.File = ours.Ino
+	m.steps = append(m.steps, s)
+	return m.Spend(stepBytes / 2)
+}
+
+// planTimes finds which of our own files need the merge's time, and gives all stamps their delays.
+func (m *merger) planTimes() error {
+	if len(m.steps) > 0 && m.bringsOutput {
+		ours, err := m.stepsForOurChanges()
+		if err != nil {
+			return err
+		}
+		// Our steps come first, so that one which takes the same file from theirs overrules them.
+		m.steps = append(ours, m.steps...)
+	}
+	stamps := stampsOf(m.steps)
 	var order timeOrder
-	for _, s := range all {
+	for _, s := range stamps {
 		order.add(s)
 	}
 	order.sort()
-	for _, s := range all {
+	for _, s := range stamps {
 		s.Delay = order.delay(s)
 	}
-	if changedSource {
-		putInputsLast(all)
-	}
-	if !m.bringsOutput { // A file of ours that is to be older than all of theirs is so already.
-		first := slices.MinFunc(theirs, byDelay)
-		ours = slices.DeleteFunc(ours, func(s step) bool { return s.stamp.Delay < first.Delay })
-	}
-	// Our steps come first, so that one which takes the same file from theirs overrules them.
-	m.steps = append(ours, m.steps...)
 	return nil
 }
 
@@ -102,48 +122,26 @@ func stampsOf(steps []step) (stamps []*Stamp) {
 	return stamps
 }
 
-func byDelay(a, b *Stamp) int { return cmp.Compare(a.Delay, b.Delay) }
-
-// putInputsLast deals with generated files that nothing marks as such, and that therefore count as sources. In the
-// base, such a file is newer than its inputs, or has not been made yet. So the sources that the base has go last, in
-// the reverse of their order there. A generated file is then older than each of them that it was made from, whichever
-// side changed which.
-func putInputsLast(stamps []*Stamp) {
-	last := slices.MaxFunc(stamps, byDelay).Delay
-	inputs := slices.DeleteFunc(slices.Clone(stamps), func(s *Stamp) bool { return s.inBase.IsZero() })
-	slices.SortStableFunc(inputs, func(a, b *Stamp) int { return cmp.Or(b.inBase.Compare(a.inBase), byDelay(a, b)) })
-	for i, s := range inputs {
-		s.Delay = last + time.Duration(1+i)
-	}
-}
-
-// stepsForOurChanges returns steps that stamp the files that we have changed since the base, and reports whether any
-// source is among those files. Programs and intermediate files get no step. Unless the merge brings build output, only
-// the sources that the base has get one.
-func (m *merger) stepsForOurChanges() (steps []step, changedSource bool, err error) {
-	inBase := map[*Path]node{}
+// stepsForOurChanges returns steps that stamp the files that we have changed since the base.
+func (m *merger) stepsForOurChanges() (steps []step, err error) {
 	err = m.eachChangedFile(m.Base, m.Ours, func(file filesys.Attr, at filesys.Dentry) error {
 		dir, err := m.Ours.pathTo(at.Dir)
 		if err != nil {
 			return err
 		}
 		ours := node{file, at, dir.join(at.Name)}
-		base, err := m.Base.resolve(ours.path, inBase)
-		if err != nil || changedSource && !base.exists() && !m.bringsOutput {
+		base, err := m.Base.nodeAt(ours.path)
+		if err != nil {
 			return err
 		}
 		stamp, err := m.stampOurs(base, ours)
 		if stamp == nil || err != nil {
 			return err
 		}
-		changedSource = changedSource || stamp.role == sourceFile
-		if stamp.inBase.IsZero() && !m.bringsOutput {
-			return nil
-		}
 		steps = append(steps, step{stamp: stamp})
 		return m.Spend(stepBytes / 2)
 	})
-	return steps, changedSource, err
+	return steps, err
 }
 
 // stampOurs returns nil for a file that keeps its time. That includes one which only an earlier merge has stamped.
@@ -152,11 +150,11 @@ func (m *merger) stampOurs(base, ours node) (*Stamp, error) {
 		return nil, err
 	}
 	stamp, err := m.ourRoles.stampFor(ours.Attr, ours.Dentry)
-	if stamp == nil || stamp.role == programFile || err != nil {
+	if stamp == nil || stamp.role == programFile || stamp.role == remadeFile || err != nil {
 		return nil, err
 	}
 	stamp.ours = true
-	return stamp, m.noteBaseTime(stamp, base)
+	return stamp, nil
 }
 
 // isUnchanged compares the times first, which spares it from reading the bytes of a file that has been written.

@@ -37,7 +37,7 @@ type Plan struct {
 }
 
 // step edits one inode. It creates the inode if ours is zero, links it as name if in is set, and copies the aspects
-// in differs from pattern and template.
+// in differs from pattern and template. A step with no inode only stamps a file of ours.
 type step struct {
 	in    *resultDir
 	name  string
@@ -180,7 +180,7 @@ func (p *Plan) apply(run func(func(*filesys.Txn) error) error) (replaced []files
 
 func (s step) apply(run func(func(*filesys.Txn) error) error) error {
 	return run(func(t *filesys.Txn) error {
-		if s.stamp != nil && s.stamp.ours {
+		if s.inode == nil {
 			return s.stamp.applyToOurs(t)
 		}
 		if err := s.edit(t); err != nil || s.stamp == nil {

@@ -31,7 +31,7 @@ func (h Host) newRenameFinder(merge Merge, side *State) *renameFinder {
 		pair:  pair{Host: h, a: merge.Base, b: side},
 		found: map[filesys.Dentry]rename{}, discarded: map[filesys.Dentry]bool{},
 	}
-	if !merge.WholeFiles && merge.Base.Link == 0 && side.Link == 0 { // Reading a linked file may download it.
+	if !merge.PathsOnly && merge.Base.Link == 0 && side.Link == 0 { // Reading a linked file may download it.
 		f.similar = h.newSimilarityFinder(merge.Base, side)
 	}
 	return f

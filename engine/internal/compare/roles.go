@@ -16,11 +16,13 @@ import (
 type role uint8
 
 const (
-	sourceFile       role = iota // version control tracks it, or nothing marks it as output
+	sourceFile       role = iota // nothing marks it as output
+	generatedFile                // a build may have written it, but may not write it again
 	libraryFile                  // it may have been built here, or be a prebuilt input
 	programFile                  // it is any other compiled file
 	ignoredFile                  // version control ignores it
-	intermediateFile             // it is an object file, or is in a cache directory
+	intermediateFile             // it is in a cache directory, or is an object file that no makefile covers
+	remadeFile                   // it is not tracked, and make is sure to write it again
 )
 
 // cacheTag marks a directory of files that can be made again, such as cargo's target. See bford.info/cachedir.
@@ -60,14 +62,32 @@ func (f *roleFinder) roleOf(file filesys.Attr, at filesys.Dentry) (role, error) 
 		return sourceFile, err
 	}
 	filePath := dir.path.join(at.Name)
-	untracked, err := f.roleIfUntracked(file, dir, filePath)
-	if err != nil || untracked == sourceFile {
-		return sourceFile, err
+	apparent, err := f.apparentRole(file, dir, filePath)
+	if err != nil || !dir.hasScopeFor(filePath) {
+		return apparent, err
 	}
-	if dir.hasScopeFor(filePath) && dir.scope.Tracks(filePath.String()) {
-		untracked = sourceFile
+	part := advice.NoPart
+	if !dir.inCache && dir.scope.HasBuild() {
+		part = dir.scope.PartOf(f.state.Tree().Node(file), filePath.String())
 	}
-	return untracked, f.state.Tree().Err()
+	role := apparent.given(part)
+	if role != sourceFile && dir.scope.Tracks(filePath.String()) {
+		role = sourceFile.given(min(part, advice.Generated))
+	}
+	return role, f.state.Tree().Err()
+}
+
+// given corrects a role by what the build files say.
+func (r role) given(part advice.Part) role {
+	switch {
+	case part == advice.Input:
+		return sourceFile
+	case part == advice.Remade:
+		return remadeFile
+	case part == advice.Generated && (r == sourceFile || r == ignoredFile):
+		return generatedFile
+	}
+	return r
 }
 
 func (f *roleFinder) makeRoom() {
@@ -90,7 +110,8 @@ func (d *dirRoles) hasScopeFor(at *Path) bool {
 	return d.scope != nil && (at == nil || at.length <= advice.MaxPath)
 }
 
-func (f *roleFinder) roleIfUntracked(file filesys.Attr, dir *dirRoles, at *Path) (role, error) {
+// apparentRole goes by a file's name and first bytes, and by the patterns that version control ignores.
+func (f *roleFinder) apparentRole(file filesys.Attr, dir *dirRoles, at *Path) (role, error) {
 	extension := path.Ext(at.name)
 	switch {
 	case dir.inCache || extension == ".o":

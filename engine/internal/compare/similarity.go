@@ -181,7 +181,7 @@ func (f *similarityFinder) candidate(c *candidates, roles *roleFinder, inode ino
 	if len(names) == 0 || err != nil {
 		return node{}, err
 	}
-	if role, err := roles.roleOf(attr, names[0]); role != sourceFile || err != nil {
+	if role, err := roles.roleOf(attr, names[0]); role != sourceFile && role != generatedFile || err != nil {
 		return node{}, err
 	}
 	file, err := c.state.at(names[0])

@@ -12,9 +12,13 @@ import (
 //
 //   - A file that a merge changes gets the merge's time, and is newer than all that the disk has built.
 //   - Files of one role keep their order, a nanosecond apart, so what was out of date in the source still is.
+//   - What make is sure to write again is backdated. To make, it is then as if the merge had not brought it.
 //   - Intermediate files keep their own times. They were built without the disk's changes.
 //   - Other build output becomes older than the files that either side has changed. See outputs.go.
-//   - If both sides have changed sources, any of those may be generated. Their order then follows from the base's.
+
+// backdating is how much older than the merge a backdated file is. Unlike a fixed date, it gives each version of a file
+// a time of its own. The result is after 1980, which is as early as a zip file can hold.
+const backdating = 40 * 365 * 24 * time.Hour
 
 // Stamp is a file that gets a merge's time.
 type Stamp struct {
@@ -26,8 +30,6 @@ type Stamp struct {
 
 	role role
 	ours bool // The file is one that the disk itself has changed.
-	// inBase is the original time of what the base has at a source's path. It is zero for any other file.
-	inBase time.Time
 }
 
 func (s *State) originalTime(file filesys.Attr) (time.Time, error) {
@@ -64,6 +66,9 @@ func (o *timeOrder) sort() {
 
 // delay needs a sorted order. A time that is not in it gets the delay of the next one, or else the last of its rank.
 func (o *timeOrder) delay(s *Stamp) time.Duration {
+	if s.role == remadeFile {
+		return -backdating
+	}
 	place, _ := slices.BinarySearch(o[s.rank()], s.Modified.UnixNano())
 	for _, earlier := range o[:s.rank()] {
 		place += len(earlier) + 1

@@ -89,7 +89,7 @@ func (f *baseFinder) add(all combinedBase, next pinnedState, bases []*catalog.En
 	plain := s.Host
 	plain.Advisor = nil // A base is in memory alone, so it can have no new data.
 	plan, err := plain.Plan(compare.Merge{
-		Base: below.State, Ours: all.State, Theirs: next.State, WholeFiles: true, IsOpen: never,
+		Base: below.State, Ours: all.State, Theirs: next.State, WholeFiles: true, PathsOnly: true, IsOpen: never,
 		Choices: compare.Choices{Prefer: compare.Ours},
 	})
 	if err != nil {

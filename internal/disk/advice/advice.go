@@ -84,8 +84,22 @@ type Advice struct {
 // MaxPath is the length of the longest path that a Scope takes.
 const MaxPath = 4096
 
-// Scope is what version control says about the names in one directory. Paths start at the state's root, whose own path
-// is ".". Scopes that come from one NewScope are for one goroutine.
+// Part is what a build does with a file. Each part is stronger evidence than those before it.
+type Part int
+
+const (
+	// NoPart means that nothing is known.
+	NoPart Part = iota
+	// Input is read by the build, and not written.
+	Input
+	// Generated is, or may be, written by the build.
+	Generated
+	// Remade is sure to be written again by the build, if it is older than its inputs.
+	Remade
+)
+
+// Scope is what version control and build files say about the names in one directory. Paths start at the state's root,
+// whose own path is ".". Scopes that come from one NewScope are for one goroutine.
 type Scope interface {
 	// Enter returns the scope of a directory that is in this one.
 	Enter(dir Node, path string) Scope
@@ -95,4 +109,8 @@ type Scope interface {
 	Tracks(path string) bool
 	// IsUnmergeable reports whether a file must not be merged by line, even if it looks like text.
 	IsUnmergeable(path string) bool
+	// HasBuild reports whether the directory, or one above it, has a build file.
+	HasBuild() bool
+	// PartOf returns the part that a file has in a build.
+	PartOf(file Node, path string) Part
 }
