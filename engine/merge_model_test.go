@@ -294,7 +294,7 @@ func TestRandomDiffsAndMergesMatchTheModel(t *testing.T) {
 				done := must(f.Merge(t.Context(), Ref{Disk: from}, into,
 					MergeOptions{Prefer: model.prefer, WholeFiles: true}))
 				require.Equal(t, dry.Changes, done.Changes)
-				overRenames := Merge{Conflicts: model.unforeseen(done)}
+				overRenames := Merge{Conflicts: model.unforeseen(done), Notes: done.Notes}
 				conflicts := conflictsOf(done)
 				require.ElementsMatch(t, append(model.conflicts, conflictsOf(overRenames)...), conflicts)
 				if r.IntN(3) == 0 && done.Saved != (Ref{}) {
@@ -388,6 +388,9 @@ func pathsOfRenameConflicts(done Merge) (paths []string) {
 		for _, match := range newPathInConflict.FindAllStringSubmatch(c.Why, -1) {
 			paths = append(paths, c.Path.String(), match[1])
 		}
+	}
+	for _, stranded := range done.Notes {
+		paths = append(paths, stranded.Path.String())
 	}
 	return paths
 }

@@ -249,6 +249,79 @@ func TestAConflictOverARenameDecidesOnlyItsOwnFile(t *testing.T) {
 	}
 }
 
+func TestAFileStaysIfItsNewPathLosesAConflict(t *testing.T) {
+	base := []string{
+		"f", tenLines, "g", "g", "d/x", "x", "e/y", "y", "db/a.db", "SQLite format 3\x00", "db/a.db-wal", "log",
+	}
+	for _, c := range []struct{ winner, loser []string }{
+		{[]string{"rm e"}, []string{"mv f e/f"}},
+		{[]string{"rm e"}, []string{"mv f e/f", "replace e/f " + tenLinesWith("2", "two")}},
+		{[]string{"rm e"}, []string{"mv d e/d"}},
+		{[]string{"rm e", "write d/x edited"}, []string{"write e/new/z z", "mv g e/new/g"}},
+		{[]string{"mv f new"}, []string{"mv g new"}},
+		{[]string{"write g edited"}, []string{"mv d/x g"}},
+		{[]string{"write g edited"}, []string{"write g " + tenLines, "rm f"}},
+		{[]string{"mv d e/d"}, []string{"mv e d/e"}},
+		{[]string{"write new other"}, []string{"mv db/a.db new", "rm db/a.db-wal"}},
+		{[]string{"write new other"}, []string{"mv db new", "rm new/a.db-wal"}},
+	} {
+		for _, side := range []Side{Ours, Theirs} {
+			name := fmt.Sprintf("%q by %s against %q", c.winner, side, c.loser)
+			f, winner, _ := divergeBy(t, side, base, c.winner, c.loser)
+			want := textsOf(winner)
+			require.NotEmpty(t, f.merge("b", "a", MergeOptions{Prefer: side}).Notes, name)
+			require.Equal(t, want, textsOf(f.files("a")), name)
+			require.Empty(t, f.damage(), name)
+		}
+	}
+}
+
+// No two lines are the same. Whichever side wins, the result has each line of the base that both sides have anywhere.
+func TestRandomRenamesAndMergesLoseNoFileThatBothSidesKept(t *testing.T) {
+	for seed := range uint64(*mergeSeeds / 3) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			r, f := rand.New(rand.NewPCG(seed, 13)), newFixture(t)
+			a, names := f.create("a"), []string{"f", "g", "d/f", "d/k", "d/sub/f", "e/k"}
+			for _, name := range names {
+				saveAll(a, name, strings.Join(randomLines(r, 12), ""))
+			}
+			base, b := textsOf(a), f.branch("a", "b")
+			history := slices.Concat(rearrange(r, a), []string{"against"}, rearrange(r, b))
+			ours, theirs, winner := textsOf(a), textsOf(b), []Side{Ours, Theirs}[r.IntN(2)]
+			require.True(t, f.merge("b", "a", MergeOptions{Prefer: winner}).Merged)
+			all := [3]string{fmt.Sprint(ours), fmt.Sprint(theirs), fmt.Sprint(textsOf(a))}
+			for name, text := range base {
+				for line := range strings.Lines(text) {
+					if strings.Contains(all[0], line) && strings.Contains(all[1], line) {
+						require.True(t, strings.Contains(all[2], line), "%s, won by %s: %.30q", name, winner, history)
+					}
+				}
+			}
+			require.Empty(t, f.damage())
+		})
+	}
+}
+
+func TestAnEditDoesNotFollowARenameOutOfGitsSight(t *testing.T) {
+	for _, side := range []Side{Ours, Theirs} {
+		f, _, _ := divergeBy(t, side, []string{".gitignore", "*.bak\n", "f", "f", "old.bak", "old"},
+			[]string{"mv f f.bak", "mv old.bak new.bak"}, []string{"write f edited", "write old.bak edited"})
+		require.Equal(t, []string{"f"}, conflictsOf(f.merge("b", "a", MergeOptions{})), side)
+	}
+}
+
+func TestAnEditNeverReachesALinkThatHasADatabasesLog(t *testing.T) {
+	const sqlite = "SQLite format 3\x00"
+	for _, side := range []Side{Ours, Theirs} {
+		f, linker, _ := divergeBy(t, side, []string{"a.db", sqlite}, []string{"write link.db-wal log"},
+			[]string{"write a.db " + sqlite + "edited"})
+		must(linker.Link(must(linker.Resolve("a.db")).Ino, Root, "link.db"))
+		require.True(t, f.merge("b", "a", MergeOptions{}).Merged)
+		want := map[string]string{"a.db": sqlite + "edited", "link.db": sqlite, "link.db-wal": "log"}
+		require.Equal(t, want, textsOf(f.files("a")), side)
+	}
+}
+
 func TestAnEditNeverFollowsARenameIntoWhatIsOnlyValidAsAWhole(t *testing.T) {
 	const sqlite = "SQLite format 3\x00"
 	base, edit := []string{"d/a.db", sqlite + "base"}, []string{"write d/a.db " + sqlite + "edited"}

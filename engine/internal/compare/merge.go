@@ -2,6 +2,8 @@ package compare
 
 import (
 	"cmp"
+	"maps"
+	"slices"
 
 	"github.com/coppicefs/coppice/internal/disk/advice"
 	"github.com/coppicefs/coppice/internal/disk/filesys"
@@ -87,9 +89,10 @@ type merger struct {
 	vacated    map[int]position // by index, the conflicts at which some side has nothing of the base's kind
 	movedFiles map[ino]position // by their inode, the files of ours that only take its name
 
-	ourRoles, theirRoles roleFinder
-	bringsOutput         bool // A step takes a file of theirs that must be older than our changes.
-	movedNames           int  // how many names stampMovedDir has visited
+	baseRoles, ourRoles, theirRoles roleFinder
+
+	bringsOutput bool // A step takes a file of theirs that must be older than our changes.
+	movedNames   int  // how many names stampMovedDir has visited
 }
 
 // Plan works out a merge. It costs what the two sides have changed since the base.
@@ -97,6 +100,7 @@ func (h Host) Plan(merge Merge) (*Plan, error) {
 	memory := renameMemory{
 		ourRenames: h.newRenameFinder(merge, merge.Ours), theirRenames: h.newRenameFinder(merge, merge.Theirs),
 		unfollowed: map[ino]bool{}, sharedBases: map[filesys.Dentry]node{},
+		stranded: strandedFiles{winners: map[filesys.Dentry]Side{}, ways: map[ino]map[string]bool{}},
 	}
 	for {
 		m := h.newMerger(merge, memory)
@@ -127,6 +131,7 @@ func (h Host) newMerger(merge Merge, memory renameMemory) *merger {
 		toRemove: map[ino]bool{}, movedDirs: map[ino]bool{},
 		inodeFor: map[ino]*ino{}, used: map[ino]bool{}, namesLost: map[ino]uint32{},
 		removed: map[filesys.Dentry]PlannedChange{}, resolved: map[*Path]node{},
+		baseRoles:  roleFinder{state: merge.Base, advisor: h.Advisor},
 		ourRoles:   roleFinder{state: merge.Ours, advisor: h.Advisor},
 		theirRoles: roleFinder{state: merge.Theirs, advisor: h.Advisor},
 		combined:   map[ino]*combination{}, groups: map[groupKey]bool{}, chosen: map[string]bool{},
@@ -231,6 +236,9 @@ func (m *merger) ourChild(dir node, name string) (node, error) {
 // decide plans the merge of one position. If theirs has nothing there, it reports whether ours will still have
 // anything.
 func (m *merger) decide(at position) (remains bool, err error) {
+	if winner := m.stranded.winners[at.base.Dentry]; winner != "" {
+		return m.keepStranded(at, winner)
+	}
 	effect, err := m.bucketEffectAt(at)
 	switch {
 	case err != nil || effect == onlyImported:
@@ -326,8 +334,9 @@ func (m *merger) resolveBothChanged(at position) (remains bool, err error) {
 		m.Agreed = true
 		return at.ours.exists(), nil
 	}
-	if theirsWins := m.conflict(at, explainSize(at)); !theirsWins {
-		return at.ours.exists(), nil
+	theirsWins := m.conflict(at, explainSize(at))
+	if err := m.findStranded(at); !theirsWins || err != nil {
+		return at.ours.exists(), err
 	}
 	return false, m.take(at)
 }
@@ -409,7 +418,9 @@ func (m *merger) eachName(p *pair, a, b node, visit func(name string) error) err
 }
 
 func (m *merger) decideTheirChanges(dir position, in *resultDir) error {
-	return m.eachName(m.theirChanges, dir.base, dir.theirs, func(name string) error {
+	unvisited := maps.Clone(m.stranded.ways[dir.base.Ino])
+	visit := func(name string) error {
+		delete(unvisited, name)
 		if decided, err := m.decideGroup(dir, in, name); decided || err != nil {
 			return err
 		}
@@ -418,7 +429,16 @@ func (m *merger) decideTheirChanges(dir position, in *resultDir) error {
 			_, err = m.decide(at)
 		}
 		return err
-	})
+	}
+	if err := m.eachName(m.theirChanges, dir.base, dir.theirs, visit); err != nil {
+		return err
+	}
+	for _, name := range slices.Sorted(maps.Keys(unvisited)) {
+		if err := visit(name); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // removeDir plans a directory that they have removed. It stays only if we win something in it.

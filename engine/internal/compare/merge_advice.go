@@ -198,8 +198,12 @@ func (m *merger) decideAsOne(why string, positions ...position) (taken bool, err
 		allAlike = allAlike && alike
 	}
 	m.Agreed = true
-	if allAlike || !m.conflict(positions[0], why) {
+	if allAlike {
 		return false, nil
+	}
+	theirsWins := m.conflict(positions[0], why)
+	if err := m.findStranded(positions...); !theirsWins || err != nil {
+		return false, err
 	}
 	for _, at := range positions {
 		if err := m.mirror(at); err != nil {

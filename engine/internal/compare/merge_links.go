@@ -15,8 +15,31 @@ func (m *merger) sharedOrigin(ours, theirs node) (node, error) {
 	if oursWas, err := m.Ours.counterpart(ours.Ino, m.Base); oursWas != was || err != nil {
 		return node{}, err
 	}
+	for side, file := range map[*State]node{m.Ours: ours, m.Theirs: theirs} {
+		if grouped, err := m.isLinkedIntoGroup(side, file); grouped || err != nil {
+			return node{}, err
+		}
+	}
 	attr, err := m.Base.stat(was)
 	return node{Attr: attr}, err
+}
+
+// isLinkedIntoGroup reports whether a file with several names has one that is only valid together with other files.
+// The other side's change must not reach that name, since it could put one database with the log of another.
+func (m *merger) isLinkedIntoGroup(side *State, file node) (bool, error) {
+	if file.Links == 1 {
+		return false, nil
+	}
+	names, err := side.dentries(file.Ino)
+	if err != nil {
+		return false, err
+	}
+	for _, name := range names {
+		if group, err := m.groupOf(side, node{Dentry: name}); group != nil || err != nil {
+			return true, err
+		}
+	}
+	return false, nil
 }
 
 // mayRewrite reports whether an inode of ours may take the content of one of theirs. That is so if it is losing all of

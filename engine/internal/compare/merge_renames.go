@@ -15,6 +15,7 @@ type renameMemory struct {
 	ourRenames, theirRenames *renameFinder
 	unfollowed               map[ino]bool            // by the base's inode, the files whose renames did not hold
 	sharedBases              map[filesys.Dentry]node // by their name, the base of each file that both renamed alike
+	stranded                 strandedFiles
 }
 
 // followedRename is a file that has its new name at a position.
@@ -50,7 +51,23 @@ func (m *merger) canFollow(was node, side *State, to rename) (bool, error) {
 	if group, err := m.groupOf(side, to.node); group != nil || err != nil {
 		return false, err
 	}
+	if hidden, err := m.isPutAside(was, side, to.node); hidden || err != nil {
+		return false, err
+	}
 	return m.isOrdinary(side, to.node)
+}
+
+// isPutAside reports whether a file has been moved to where version control no longer sees it, as a backup is.
+func (m *merger) isPutAside(was node, side *State, to node) (bool, error) {
+	roles := &m.theirRoles
+	if side == m.Ours {
+		roles = &m.ourRoles
+	}
+	if ignored, err := roles.ignores(to.Dentry); !ignored || err != nil {
+		return false, err
+	}
+	wasIgnored, err := m.baseRoles.ignores(was.Dentry)
+	return !wasIgnored, err
 }
 
 // isFreeIn reports whether some states all have nothing at a path.

@@ -92,6 +92,35 @@ func (f *renameFinder) byInode(was node) (node, error) {
 	return to, nil
 }
 
+// originsOf returns what a node of the side may have been in the base. It takes what the base has at the node's path.
+func (f *renameFinder) originsOf(n, base node) (origins []node, err error) {
+	was, err := f.b.counterpart(n.Ino, f.a)
+	if err != nil {
+		return nil, err
+	}
+	var names []filesys.Dentry
+	if was != 0 {
+		if names, err = f.a.dentries(was); err != nil {
+			return nil, err
+		}
+	}
+	for _, name := range names {
+		origin, err := f.a.at(name)
+		if err != nil {
+			return nil, err
+		}
+		origins = append(origins, origin)
+	}
+	if f.similar == nil {
+		return origins, nil
+	}
+	copied, err := f.similar.originOf(n, append(origins, base))
+	if copied.exists() {
+		origins = append(origins, copied)
+	}
+	return origins, err
+}
+
 // sameKind reports whether two nodes exist, and both or neither are directories.
 func sameKind(a, b node) bool { return a.exists() && b.exists() && a.IsDir() == b.IsDir() }
 

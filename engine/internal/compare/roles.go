@@ -106,6 +106,15 @@ func (f *roleFinder) scopeOf(at filesys.Dentry) (advice.Scope, string, error) {
 	return dir.scope, dir.path.join(at.Name).String(), nil
 }
 
+// ignores reports whether version control leaves a file out.
+func (f *roleFinder) ignores(at filesys.Dentry) (bool, error) {
+	scope, name, err := f.scopeOf(at)
+	if scope == nil || err != nil {
+		return false, err
+	}
+	return scope.Ignores(name, false) && !scope.Tracks(name), f.state.Tree().Err()
+}
+
 func (d *dirRoles) hasScopeFor(at *Path) bool {
 	return d.scope != nil && (at == nil || at.length <= advice.MaxPath)
 }

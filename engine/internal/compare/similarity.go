@@ -15,6 +15,8 @@ import (
 // added or removed are read, and only once a merge asks about a file that the other side has changed too.
 
 const (
+	// minShare is how much of the larger file two similar ones share.
+	minShare = 0.5
 	// maxSpan is the length at which a line is cut for comparison.
 	maxSpan = 64
 	// maxCandidates bounds the added files that are considered, and the removed ones.
@@ -74,6 +76,27 @@ func (f *similarityFinder) find(was node) (rename, error) {
 	return rename{node: best, ambiguous: matches > 1 || origins > 1 || f.incomplete}, err
 }
 
+// originOf returns the removed file that is most like a file of the side. It is zero if there is none, or if the file is
+// like one of some known origins.
+func (f *similarityFinder) originOf(file node, known []node) (node, error) {
+	if !isComparable(file.Attr) {
+		return node{}, nil
+	}
+	best, matches, err := f.mostSimilar(file, &f.added, &f.removed)
+	if matches == 0 || err != nil {
+		return node{}, err
+	}
+	for _, origin := range known {
+		if !isComparable(origin.Attr) {
+			continue
+		}
+		if share, err := f.share(file, origin, &f.added, &f.removed); share >= minShare || err != nil {
+			return node{}, err
+		}
+	}
+	return best, nil
+}
+
 // mostSimilar compares a file with those of the other state. It also counts the ones that are similar to it.
 func (f *similarityFinder) mostSimilar(file node, own, others *candidates) (best node, matches int, err error) {
 	if err := f.list(others); err != nil {
@@ -85,22 +108,11 @@ func (f *similarityFinder) mostSimilar(file node, own, others *candidates) (best
 			f.incomplete = true
 			break
 		}
-		f.effort++
-		larger := max(file.Size, other.Size)
-		if 2*min(file.Size, other.Size) < larger {
-			continue
-		}
-		a, err := f.fingerprintOf(own, file)
+		share, err := f.share(file, other, own, others)
 		if err != nil {
 			return best, 0, err
 		}
-		b, err := f.fingerprintOf(others, other)
-		if err != nil {
-			return best, 0, err
-		}
-		f.effort += int64(len(a))
-		share := float64(a.sharedWith(b)) / float64(larger)
-		if share < 0.5 {
+		if share < minShare {
 			continue
 		}
 		matches++
@@ -109,6 +121,22 @@ func (f *similarityFinder) mostSimilar(file node, own, others *candidates) (best
 		}
 	}
 	return best, matches, f.Spend(0) // This fails if the caller has given up.
+}
+
+// share returns how much of the larger of two files is in both. It is zero if their sizes show that they are not similar.
+func (f *similarityFinder) share(file, other node, own, others *candidates) (float64, error) {
+	f.effort++
+	larger := float64(max(file.Size, other.Size))
+	if float64(min(file.Size, other.Size)) < minShare*larger {
+		return 0, nil
+	}
+	a, err := f.fingerprintOf(own, file)
+	if err != nil {
+		return 0, err
+	}
+	b, err := f.fingerprintOf(others, other)
+	f.effort += int64(len(a))
+	return float64(a.sharedWith(b)) / larger, err
 }
 
 func (a fingerprint) sharedWith(b fingerprint) (shared int64) {
