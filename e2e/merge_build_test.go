@@ -114,7 +114,9 @@ out/%.txt: pages/%.in version.in
 const randomProject = `
 export GIT_CONFIG_GLOBAL=/dev/null GIT_{AUTHOR,COMMITTER}_NAME=test GIT_{AUTHOR,COMMITTER}_EMAIL=test@example.com
 tick() { sleep 0.02; } # The kernel's times are coarse.
-module() { printf '#include "unlisted.h"\n__attribute__((constructor)) static void f(void) { puts("%s" U); }\n' $2 > $1; }
+module() {
+	printf '#include "unlisted.h"\n__attribute__((constructor)) static void f(void) { puts("%s" U); }\n' $2 > $1
+}
 header() { printf 'int puts(const char *);\n#define U "%s"\n' $1 > unlisted.h; }
 new_project() {
 	cp ../Makefile .; header u; echo v > version.in; mkdir -p pages parts/base

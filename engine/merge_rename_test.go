@@ -261,6 +261,7 @@ func TestAFileStaysIfItsNewPathLosesAConflict(t *testing.T) {
 		{[]string{"mv f new"}, []string{"mv g new"}},
 		{[]string{"write g edited"}, []string{"mv d/x g"}},
 		{[]string{"write g edited"}, []string{"write g " + tenLines, "rm f"}},
+		{[]string{"mv f new", "write new " + tenLinesWith("2", "two")}, []string{"mv g f"}},
 		{[]string{"mv d e/d"}, []string{"mv e d/e"}},
 		{[]string{"write new other"}, []string{"mv db/a.db new", "rm db/a.db-wal"}},
 		{[]string{"write new other"}, []string{"mv db new", "rm new/a.db-wal"}},

@@ -133,10 +133,11 @@ func (m *merger) mergeIntoOurRename(from, to position) error {
 	if c != nil {
 		return m.takeCombination(to, c)
 	}
-	if theirsWins := m.conflict(from, ""); theirsWins {
-		return m.take(to)
+	theirsWins := m.conflict(from, "")
+	if err := m.findStranded(to); !theirsWins || err != nil {
+		return err
 	}
-	return nil
+	return m.take(to)
 }
 
 // followTheirRename takes the old name from the file that we have changed, and leaves addFile to give it the new one.
@@ -174,7 +175,7 @@ func (m *merger) mergeIntoTheirRename(from, to position) (keepOurs bool, err err
 		return false, m.keepCombination(to.theirs, c)
 	}
 	theirsWins := m.conflict(from, "")
-	return !theirsWins, nil
+	return !theirsWins, m.findStranded(to)
 }
 
 // moveFile plans to give a file of ours, as it is, the name at a position.

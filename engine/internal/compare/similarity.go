@@ -76,8 +76,8 @@ func (f *similarityFinder) find(was node) (rename, error) {
 	return rename{node: best, ambiguous: matches > 1 || origins > 1 || f.incomplete}, err
 }
 
-// originOf returns the removed file that is most like a file of the side. It is zero if there is none, or if the file is
-// like one of some known origins.
+// originOf returns the removed file that is most like a file of the side. It is zero if there is none, or if the file
+// is like one of some known origins.
 func (f *similarityFinder) originOf(file node, known []node) (node, error) {
 	if !isComparable(file.Attr) {
 		return node{}, nil
@@ -123,7 +123,7 @@ func (f *similarityFinder) mostSimilar(file node, own, others *candidates) (best
 	return best, matches, f.Spend(0) // This fails if the caller has given up.
 }
 
-// share returns how much of the larger of two files is in both. It is zero if their sizes show that they are not similar.
+// share returns how much of the larger of two files is in both. It is zero if their sizes are too far apart.
 func (f *similarityFinder) share(file, other node, own, others *candidates) (float64, error) {
 	f.effort++
 	larger := float64(max(file.Size, other.Size))

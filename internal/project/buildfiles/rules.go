@@ -66,7 +66,7 @@ var templateSuffixes = []string{".example", ".sample", ".template", ".dist", ".d
 // alwaysRewrites reports whether an old target is sure to be written again, and to hold nobody's own work.
 func (r *rule) alwaysRewrites() bool {
 	isTemplate := func(name string) bool {
-		return slices.ContainsFunc(templateSuffixes, func(suffix string) bool { return strings.HasSuffix(name, suffix) })
+		return slices.ContainsFunc(templateSuffixes, func(end string) bool { return strings.HasSuffix(name, end) })
 	}
 	return r.recipe.namesTarget && !r.recipe.conditional && len(r.prerequisites) > 0 && !isTemplate(r.prerequisites[0])
 }
@@ -99,7 +99,7 @@ func (s *ruleSearch) ruleFor(name string) *rule {
 	return nil
 }
 
-// applies reports whether a pattern rule matches a name, and has a prerequisite with its stem that exists or can be made.
+// applies reports whether a pattern rule matches a name, with a prerequisite that exists or can be made.
 func (s *ruleSearch) applies(p patternRule, name string) bool {
 	dir := ""
 	if !strings.Contains(p.target, "/") {
