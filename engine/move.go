@@ -17,15 +17,15 @@ import (
 
 // MoveOptions describe a move.
 //
-// To is the destination's name. Generation is the move's number, which rises with each move of the tenant that is begun.
-// BucketURL is for a tenant with a bucket of its own, and names an empty one for the destination to use, with the same
-// files of secrets. BeforeSeal runs when little is left to send, and an error from it leaves the tenant unsealed. It and
-// Progress may be nil.
+// To is the destination's name. Generation is the move's number, which rises with each move of the tenant that is
+// begun. BucketURL is for a tenant with a bucket of its own, and names an empty one for the destination to use, with
+// the same files of secrets. BeforeSeal runs when little is left to send, and an error from it leaves the tenant
+// unsealed. It and Progress may be nil.
 type MoveOptions = push.MoveOptions
 
 // SendTenant moves a tenant to the ReceiveTenant at the other end of a connection, which it closes. It copies the
-// tenant's trees while the tenant works, and any images that they grew from. Then it seals the tenant, whose callers end
-// with ErrMoved, and sends the rest. It returns once the destination has flushed, and the tenant is gone from this
+// tenant's trees while the tenant works, and any images that they grew from. Then it seals the tenant, whose callers
+// end with ErrMoved, and sends the rest. It returns once the destination has flushed, and the tenant is gone from this
 // store's bucket.
 //
 // After a failure or a restart, call it again with the same options. It fails with ErrNotFound if the tenant has gone,

@@ -11,11 +11,12 @@ type (
 	// PushOptions adjust Push.
 	//
 	// To names the receiver, as its URL does. The checkpoint that was last pushed to each receiver is kept, so that the
-	// next push has a base. As is the disk's name there, if that is another. Force replaces the state of a copy that has
-	// been changed there, after saving it in a checkpoint. Image sends only the files of a shared image, and shares it
-	// there, which takes an administrator at both ends. Progress may be nil, and is called often.
+	// next push has a base. As is the disk's name there, if that is another. Force replaces the state of a copy that
+	// has been changed there, after saving it in a checkpoint. Image sends only the files of a shared image, and shares
+	// it there, which takes an administrator at both ends. Progress may be nil, and is called often.
 	PushOptions = push.Options
-	// PushProgress is the SentBytes so far, and how many checkpoints have been Sent of the Total that the receiver lacks.
+	// PushProgress is the SentBytes so far, and how many checkpoints have been Sent of the Total that the receiver
+	// lacks.
 	PushProgress = push.Progress
 	// Pushed is the last Progress of a push, with the Checkpoint that was pushed and the Time at which it was made.
 	// LeftOut counts the older checkpoints that the receiver has removed, and so did not take again.

@@ -64,8 +64,8 @@ func (c *Catalog) ReceiptsToMove(t *auth.Tenant) []*record.Receipt {
 	return receipts
 }
 
-// Welcome follows the op that has put an entry from another store. As after a start, its remote sessions await their clients, and
-// the others are recorded as ended. It needs the exclusive barrier.
+// Welcome follows the op that has put an entry from another store. As after a start, its remote sessions await their
+// clients, and the others are recorded as ended. It needs the exclusive barrier.
 func (c *Catalog) Welcome(e *Entry) {
 	e.EndWritersOfLastRun(record.How_HOW_INTERRUPTED, c.Now().UnixNano(), func(w *record.Writer) bool {
 		return e.Leases.Holds(w.GetLease())

@@ -13,7 +13,8 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// installation builds the op that ends a push: it turns the staged trees into checkpoints, and gives the disk its state.
+// installation builds the op that ends a push: it turns the staged trees into checkpoints, and gives the disk its
+// state.
 type installation struct {
 	*diskReceiver
 	ch *catalog.Change
@@ -191,7 +192,8 @@ func (in *installation) addCheckpoint(disk uint64, s *slot) (*record.Entry, erro
 		info.Id = in.ch.NewestID()
 	}
 	in.ch.UseSkippedID()
-	info.Tenant, info.Disk, info.Kind, info.Size = in.tenant.ID(), disk, source.Info().GetKind(), source.Info().GetSize()
+	info.Tenant, info.Disk = in.tenant.ID(), disk
+	info.Kind, info.Size = source.Info().GetKind(), source.Info().GetSize()
 	info.Identity, info.IdsFreeBefore, info.Parent = s.GetIdentity(), s.idsFreeBefore, in.parentOf(s, info.GetId())
 	info.Good = s.GetGood() && s.inOrder
 	in.ch.PutCopy(info, source.Info())

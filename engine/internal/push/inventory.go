@@ -63,7 +63,9 @@ func (inv inventory) candidates() (candidates []*candidate) {
 		candidates = append(candidates, inv.offeredAs(origin, true))
 	}
 	var last []*candidate
-	for _, e := range slices.SortedFunc(slices.Values(slices.Concat(inv.live, inv.sealed, inv.snapshots)), catalog.ByID) {
+	all := slices.Concat(inv.live, inv.sealed, inv.snapshots)
+	slices.SortFunc(all, catalog.ByID)
+	for _, e := range all {
 		t := &candidate{entry: e, identity: inv.Catalog.IdentityOf(e.Info()), subject: recordOf(e)}
 		t.unixNano = t.subject.GetCreatedUnixNano()
 		if subject := inv.Catalog.Entry(e.Info().GetStaging().GetSnapshotOf()); subject != nil {

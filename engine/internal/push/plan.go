@@ -24,10 +24,11 @@ type candidate struct {
 	// wanted is false for one that is only of use if the receiver has it already.
 	wanted bool
 
-	// These are set once it is pinned.
-	root   tree.Ref
-	totals *record.Totals
-	tenant *auth.Tenant
+	// A plan sets these, unless the entry has been removed.
+	present bool
+	root    tree.Ref
+	totals  *record.Totals
+	tenant  *auth.Tenant
 }
 
 // checkpointCandidate needs the catalog locked. Tree is the checkpoint, or the entry with its files as an image.
@@ -60,11 +61,16 @@ func (s *Service) makePlan(candidates []*candidate, holdings *Holdings) (p *plan
 	err = c.Volumes.RetryCold(func(bool) error {
 		c.Lock()
 		defer c.Unlock()
-		present := slices.DeleteFunc(slices.Clone(candidates), func(t *candidate) bool { return t.entry.Removed() })
-		for _, t := range present {
+		var present []*candidate
+		for _, t := range candidates {
+			t.present = !t.entry.Removed()
+			if !t.present {
+				continue
+			}
 			if err := t.entry.Ready(); err != nil {
 				return err
 			}
+			present = append(present, t)
 			t.root, t.totals, t.tenant = t.entry.FreezeTree(), volume.EncodeTotals(t.entry.Totals()), t.entry.Tenant()
 		}
 		p = &plan{held: newHeldData(s.Store.Trees(), s.IndexBytes)}

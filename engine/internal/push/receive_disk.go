@@ -138,7 +138,8 @@ func (d *diskReceiver) survey() error {
 		if c.IdentityOf(info) != catalog.ParseIdentity(offered.GetIdentity()) || info.GetLinkedTo() != 0 ||
 			info.GetKind() != offered.GetKind() {
 			return errs.New(errs.ErrExists,
-				"disk %q exists here, and is not a copy of the one that is pushed; push under another name", info.GetName())
+				"disk %q exists here, and is not a copy of the one that is pushed; push under another name",
+				info.GetName())
 		}
 		for _, checkpoint := range d.disk.Checkpoints() {
 			copies[c.IdentityOf(checkpoint.Info())] = checkpoint.Info()

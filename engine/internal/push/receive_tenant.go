@@ -218,7 +218,8 @@ func (m *tenantReceiver) install(ch *catalog.Change, s *stock, sent *Install) er
 // arrivedTenant returns the tenant's next record, given the one that it had at the source.
 func (m *tenantReceiver) arrivedTenant(source *record.Entry) *record.Entry {
 	info, here := proto.CloneOf(m.tenant.Info()), m.tenant.Settings()
-	info.FirstId, info.CreatedUnixNano, info.Settings = source.StableID(), source.GetCreatedUnixNano(), source.GetSettings()
+	info.FirstId, info.CreatedUnixNano = source.StableID(), source.GetCreatedUnixNano()
+	info.Settings = source.GetSettings()
 	info.Settings.Bucket, info.Settings.SelfContained = here.GetBucket(), here.GetSelfContained()
 	info.Settings.Move = &record.Move{Generation: here.GetMove().GetGeneration(), Stage: record.Move_STAGE_ARRIVED}
 	return info

@@ -75,8 +75,9 @@ func forge(honest []*push.Frame, r *rand.Rand) (frames []*push.Frame) {
 	}
 	var fields []field
 	for _, f := range honest {
-		frames = append(frames, proto.CloneOf(f))
-		_ = protorange.Options{Stable: true}.Range(frames[len(frames)-1].ProtoReflect(), func(p protopath.Values) error {
+		f = proto.CloneOf(f)
+		frames = append(frames, f)
+		_ = protorange.Options{Stable: true}.Range(f.ProtoReflect(), func(p protopath.Values) error {
 			if step := p.Index(-1).Step; step.Kind() == protopath.FieldAccessStep {
 				fields = append(fields, field{p.Index(-2).Value.Message(), step.FieldDescriptor()})
 			}
@@ -96,7 +97,8 @@ func forge(honest []*push.Frame, r *rand.Rand) (frames []*push.Frame) {
 		b := f.message.Get(f.FieldDescriptor).Bytes()
 		b[r.IntN(len(b))] = []byte{0, 1, 2, '/', '.', 0xff}[r.IntN(6)]
 	case f.Kind() == protoreflect.StringKind:
-		f.message.Set(f.FieldDescriptor, protoreflect.ValueOf([]string{"../x", "v1", strings.Repeat("x", 5000)}[r.IntN(3)]))
+		texts := []string{"../x", "v1", strings.Repeat("x", 5000)}
+		f.message.Set(f.FieldDescriptor, protoreflect.ValueOf(texts[r.IntN(len(texts))]))
 	case f.Kind() == protoreflect.Int64Kind:
 		f.message.Set(f.FieldDescriptor, protoreflect.ValueOf(number))
 	case f.Kind() == protoreflect.Uint64Kind:

@@ -10,9 +10,9 @@ import (
 
 // renumber gives an arriving tenant the ids of this store, and takes them from the op as skipped ones.
 //
-// Ids are compared, to tell which of two entries is older, and many refer to entries that have been removed. So every id
-// that the tenant mentions gets a new one, in the same order. All are above the source's last id, because some numbers
-// in trees are made from ids: those in Object Locks, and the inode numbers in a linked disk's checkpoints.
+// Ids are compared, to tell which of two entries is older, and many refer to entries that have been removed. So every
+// id that the tenant mentions gets a new one, in the same order. All are above the source's last id, because some
+// numbers in trees are made from ids: those in Object Locks, and the inode numbers in a linked disk's checkpoints.
 //
 // findImage returns the record of this store's copy of an image, or nil.
 func renumber(ch *catalog.Change, install *Install, tenant uint64, findImage func(*Offered) *record.Entry) {

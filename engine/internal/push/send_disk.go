@@ -122,11 +122,12 @@ func (s *sender) pushDisk(
 	}
 	finish := &Finish{}
 	for _, t := range own {
-		if t.wanted && t.totals != nil || t.subject.GetId() == head.ID() { // The first was not removed meanwhile.
-			finish.Checkpoints = append(finish.Checkpoints, describeForReceiver(t.subject))
-		}
-		if t.subject.GetId() == head.ID() && t.totals == nil {
+		isHead := t.subject.GetId() == head.ID()
+		if isHead && !t.present {
 			return pushed, errs.New(errs.ErrNotFound, "%s was just removed", pushed.Checkpoint)
+		}
+		if isHead || t.wanted && t.present {
+			finish.Checkpoints = append(finish.Checkpoints, describeForReceiver(t.subject))
 		}
 	}
 	err = s.askUntilDone(&Frame{Finish: finish})

@@ -23,8 +23,8 @@ import (
 //     destination has the last changes, the destination is told to install the tenant and serve it.
 //  3. Gone, once the destination has flushed.
 //
-// The destination serves the tenant only after the seal, and nothing undoes a seal. So the tenant never has two writers,
-// even if either store is restored from its bucket.
+// The destination serves the tenant only after the seal, and nothing undoes a seal. So the tenant never has two
+// writers, even if either store is restored from its bucket.
 
 const (
 	// shortRound is how long a round may take for the tenant to be sealed after it.
@@ -85,7 +85,8 @@ func (s *Service) beginSending(ctx context.Context, name string, opts MoveOption
 			return err
 		}
 		if tenant.Move().GetGeneration() < opts.Generation {
-			s.setMove(ch, tenant, &record.Move{Generation: opts.Generation, Stage: record.Move_STAGE_SENDING, To: opts.To})
+			move := &record.Move{Generation: opts.Generation, Stage: record.Move_STAGE_SENDING, To: opts.To}
+			s.setMove(ch, tenant, move)
 		}
 		return nil
 	})
@@ -106,7 +107,8 @@ func checkMove(t *auth.Tenant, opts MoveOptions) error {
 		return errs.New(errs.ErrInvalid, "each cluster keeps its own tenant %q", t.Name())
 	case t.Bucket != nil && opts.BucketURL == "":
 		return errs.New(errs.ErrInvalid,
-			"tenant %q has a bucket of its own, which two clusters cannot share; name an empty one for it to use", t.Name())
+			"tenant %q has a bucket of its own, which two clusters cannot share; name an empty one for it to use",
+			t.Name())
 	case t.Bucket == nil && opts.BucketURL != "":
 		return errs.New(errs.ErrInvalid, "tenant %q has no bucket of its own, and cannot be given one", t.Name())
 	case goesOn:
@@ -128,7 +130,8 @@ func (m *tenantSender) requireSending() error {
 	if m.tenant.Removed() {
 		return errs.New(errs.ErrNotFound, "tenant %q was just removed", m.tenant.Name())
 	}
-	if move := m.tenant.Move(); move.GetGeneration() != m.opts.Generation || move.GetStage() == record.Move_STAGE_ABANDONED {
+	move := m.tenant.Move()
+	if move.GetGeneration() != m.opts.Generation || move.GetStage() == record.Move_STAGE_ABANDONED {
 		return errMoveEnded(m.tenant)
 	}
 	return nil
@@ -196,7 +199,8 @@ func (m *tenantSender) pushImages(ctx context.Context) error {
 		if !origin.Info().GetImage() || origin.Info().GetImageFiles() == 0 {
 			continue
 		}
-		if _, err := m.pushDisk(ctx, m.Catalog.Operator(), origin, &Offer{Image: true, Optional: true}, ""); err != nil {
+		offer := &Offer{Image: true, Optional: true}
+		if _, err := m.pushDisk(ctx, m.Catalog.Operator(), origin, offer, ""); err != nil {
 			return err
 		}
 	}

@@ -76,7 +76,8 @@ func (r *receiver) takeStock(tenant *auth.Tenant, identities map[catalog.Identit
 	return s
 }
 
-// isFixed reports whether an entry is a checkpoint whose tree never changes. One of a linked disk fills in as it is read.
+// isFixed reports whether an entry is a checkpoint whose tree never changes. One of a linked disk fills in as it is
+// read.
 func isFixed(e *catalog.Entry) bool { return e.IsCheckpoint() && e.Info().GetLinkedTo() == 0 }
 
 func (s *stock) hold(e *catalog.Entry) *heldTree {
@@ -105,7 +106,8 @@ func (s *stock) holdings() (*Holdings, error) {
 		if err != nil {
 			return nil, err
 		}
-		holdings.Partials = append(holdings.Partials, &Partial{Identity: identity.Bytes(), Base: base, LastKey: lastKey})
+		holdings.Partials = append(holdings.Partials,
+			&Partial{Identity: identity.Bytes(), Base: base, LastKey: lastKey})
 	}
 	return holdings, nil
 }
