@@ -89,6 +89,52 @@ func TestStoredMemoryIsLoadedOnDemandAndSharedByForks(t *testing.T) {
 	m.sh("sb start second; x second true")
 }
 
+// buildChurn builds testdata/churn, and returns its path.
+func buildChurn(t *testing.T) string {
+	s := newSite(t)
+	s.sh("CGO_ENABLED=0 go build -C %s -buildvcs=false -ldflags=-s -o $PWD/churn .",
+		must(filepath.Abs("testdata/churn")))
+	return s.path("churn")
+}
+
+func TestMemoryThatKeepsChangingStaysIntactOnQEMU(t *testing.T) {
+	t.Parallel()
+	m := newSite(t).onQEMU()
+	m.sh("ln -s %s/rootfs.img %s .", guestDir, buildChurn(t))
+	churnMemory(m)
+}
+
+func TestMemoryThatKeepsChangingStaysIntactOnFirecracker(t *testing.T) {
+	churnMemory(onFirecracker(t, buildChurn(t)))
+}
+
+// churnMemory stores a guest's memory a dozen times while a process rewrites it. It needs rootfs.img and churn.
+func churnMemory(m machine) {
+	m.prelude += serverShell
+	m.t.Cleanup(func() { m.sh("test ! -e pid || down TERM") })
+	m.sh(`mkdir bucket; up; coppice create base --from rootfs.img; mk box --from base --memory 128M
+		sb cp churn box:/bin; x box 'cd /run; mkfifo in out; churn in out > log 2>&1 &'`)
+	before := 0
+	for _, step := range []struct{ script, check string }{
+		{":", "box"},
+		{"sb checkpoint box booted; sb pause box; sb resume box", "box"},
+		{"sb pause box; sb resume box; sb pause box; sb resume box", "box"},
+		{"sb checkpoint box resumed; sb fork box child; sb rm box", "child"},
+		{"sb pause child; sb fork child twin --count 2; sb rm child twin-1", "twin-2"},
+		{"sb fork twin-2 last; sb rm twin-2; sb pause last; sb resume last", "last"},
+		{"down TERM; up; sb resume last; sb pause last; sb resume last", "last"},
+	} {
+		m.t.Log(step.script)
+		m.sh("%s", step.script)
+		answer := m.sh("x %s 'cd /run; cat log; pidof churn > /dev/null; echo > in; cat out'", step.check)
+		var rewrites int
+		_, err := fmt.Sscanf(answer, "intact %d", &rewrites)
+		require.NoError(m.t, err, answer)
+		require.Greater(m.t, rewrites, before)
+		before = rewrites
+	}
+}
+
 func TestASandboxKeepsWithinItsCPUsAndGivesSpaceBack(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)

@@ -28,6 +28,7 @@ sb() { coppice sandbox "$@" > /dev/null; }
 x() { box=$1; shift; coppice sandbox exec $box -- sh -ec "$*" < /dev/null; }
 refused() { why=$1; shift; if "$@" > refusal 2>&1; then echo "it succeeded"; false; fi
 	grep -q "$why" refusal || { cat refusal; false; }; }
+same() { test "$2" = "$3" || { echo "$1: expected '$2', and found '$3'"; false; }; }
 await_state() { until coppice sandbox status $1 | grep -q "State: *$2"; do sleep 0.1; done; }
 vms() { for task in /proc/$(coppice status --json | sed -n 's/.*"pid": \([0-9]*\).*/\1/p')/task/*; do
 		for child in $(cat $task/children 2> /dev/null); do
@@ -83,9 +84,9 @@ func TestTheLifecycleOfASandboxOnQEMU(t *testing.T) {
 	lifecycle(m)
 }
 
-// onFirecracker returns a machine that runs sandboxes under Firecracker, and has rootfs.img. Without hardware KVM, it
-// is itself an emulated guest. That has one CPU, since with two it can hang.
-func onFirecracker(t *testing.T) machine {
+// onFirecracker returns a machine that runs sandboxes under Firecracker, and has rootfs.img and the given files.
+// Without hardware KVM, it is itself an emulated guest. That has one CPU, since with two it can hang.
+func onFirecracker(t *testing.T, files ...string) machine {
 	programs := []string{os.Getenv("COPPICE_TEST_FIRECRACKER")}
 	if programs[0] == "" {
 		t.Skip("COPPICE_TEST_FIRECRACKER does not name a Firecracker program")
@@ -95,7 +96,7 @@ func onFirecracker(t *testing.T) machine {
 	if jailer := os.Getenv("COPPICE_TEST_JAILER"); jailer != "" {
 		programs = append(programs, jailer) // The server finds it beside Firecracker.
 	}
-	s.sh("mkdir own; cp %s/{vmlinux,initrd,rootfs.img} %s own", guestDir, strings.Join(programs, " "))
+	s.sh("mkdir own; cp %s/{vmlinux,initrd,rootfs.img} %s own", guestDir, strings.Join(append(files, programs...), " "))
 	if kernel.CheckKVM() == nil {
 		prelude += " BOOT_ARGS=; cd own\n"
 	} else {
@@ -160,7 +161,8 @@ func lifecycle(m machine) {
 	t := m.t
 	m.prelude += serverShell + `
 counts() { x $1 'was=$(wc -l < /run/count); until test $(wc -l < /run/count) -gt $was; do sleep 0.1; done
-	awk "NR != \$1 { exit 1 }" /run/count'; }
+	awk "NR != \$1 { print \"line \" NR \" of the count in memory is: \" \$0; exit 1 }" /run/count'; }
+has() { grep -q "$1" $2 || { echo "$2 lacks '$1', and has:"; cat $2; false; }; }
 `
 	t.Cleanup(func() {
 		if t.Failed() {
@@ -177,9 +179,10 @@ counts() { x $1 'was=$(wc -l < /run/count); until test $(wc -l < /run/count) -gt
 	t.Log("a pause leaves nothing running, and outlasts the server")
 	m.sh(`coppice sandbox exec box -- sh \
 		-c 'echo begun; until test -e /run/go; do sleep 0.2; done; echo more; touch /run/went' > long 2>&1 < /dev/null &
-		until grep -q begun long; do sleep 0.1; done; sb pause box; ! wait $! || false
-		grep 'will continue after a resume' long
-		test -z "$(vms)"; coppice ls --json | grep -c '"holders": \[\]' | grep -x 3
+		until grep -q begun long; do sleep 0.1; done; sb pause box
+		if wait $!; then echo "a command that was cut off has succeeded"; false; fi
+		has 'will continue after a resume' long; same "the VMMs" "" "$(vms)"
+		same "the disks that nobody holds" 3 $(coppice ls --json | grep -c '"holders": \[\]')
 		down KILL; sleep 3; up; sb resume box; counts box
 		x box 'touch /run/go; until test -e /run/went; do sleep 0.1; done'`)
 	require.LessOrEqual(t, m.number("before=$(date +%%s); echo $((before - $(x box date +%%s)))"), 1,
@@ -193,11 +196,12 @@ counts() { x $1 'was=$(wc -l < /run/count); until test $(wc -l < /run/count) -gt
 	t.Log("forks share its processes and then diverge, and it keeps its own connections")
 	m.sh(`mkfifo pipe; coppice sandbox exec box -- cat < pipe > echoed & exec 3> pipe; echo before >&3
 		until grep -q before echoed; do sleep 0.1; done; sb fork box child --count 2; echo after >&3; exec 3>&-
-		wait $!; grep after echoed`)
+		wait $! || { echo "the parent's command has ended with status $?"; false; }; has after echoed`)
 	facts := map[string]bool{}
 	for _, name := range []string{"box", "child-1", "child-2"} {
 		for fact := range strings.FieldsSeq(
-			m.sh(`counts %[1]s; x %[1]s 'test $(tool) = installed; test ! -e /own; hostname | tee /own
+			m.sh(`counts %[1]s; same "what %[1]s has" installed "$(x %[1]s 'tool; test ! -e /own || cat /own')"
+			x %[1]s 'hostname | tee /own
 			cat /etc/machine-id /proc/sys/kernel/random/boot_id; head -c 16 /dev/urandom | xxd -p'`, name)) {
 			facts[fact] = true
 		}
@@ -226,7 +230,7 @@ counts() { x $1 'was=$(wc -l < /run/count); until test $(wc -l < /run/count) -gt
 
 	t.Log("after a killed VM, files are kept and processes are lost")
 	m.sh("x box 'echo finished > /last'; kill -9 $(vms); await_state box died; refused 'start it' sb resume box")
-	require.Equal(t, "finished\ninstalled", m.sh("sb start box; x box 'test ! -e /run/count; cat /last; tool'"))
+	require.Equal(t, "finished\ninstalled", m.sh("sb start box; x box 'find /run -name count; cat /last; tool'"))
 	require.Equal(t, "vm_died: files kept, processes lost, connections lost", m.survived("box"))
 
 	t.Log("so it is after a killed host, which leaves no VM behind")
@@ -246,7 +250,7 @@ counts() { x $1 'was=$(wc -l < /run/count); until test $(wc -l < /run/count) -gt
 	require.Contains(t, m.status("last").Report.Detail, "restored from the bucket")
 	// Starting the sandbox also clears the dead VM's device.
 	require.Equal(t, "later", m.sh("sb start last; x last cat /last; sb stop last"))
-	m.sh(`sb rm box child-1 last; coppice check; test $(coppice ls | wc -l) = 2`)
+	m.sh(`sb rm box child-1 last; coppice check; same "the disks" base "$(coppice ls | awk 'NR > 1 { print $1 }')"`)
 }
 
 func TestASandboxIsWithinItsTenantAndItsToken(t *testing.T) {
