@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"encoding/json"
 	"fmt"
 	"path/filepath"
 	"testing"
@@ -55,9 +56,15 @@ func TestAWorkspaceOutlastsPausesAndIsBranchedByForks(t *testing.T) {
 		x box touch /work/mapped; hold map mapped mapped; held box mapped
 		test $(show project mapped | tr -dc x | wc -c) = 4096; x box '! test -e /work/later; ls /work/src'`)
 
+	t.Log("a pause loses nothing, and the disk's report says so")
+	m.sh(`coppice branch project side; coppice branch project follower; x box touch /work/more; sb pause box`)
+	var status result.DiskStatus
+	require.NoError(t, json.Unmarshal([]byte(m.sh("coppice status project --json")), &status))
+	require.Equal(t, "clean", status.LastSession.Ended)
+	require.False(t, status.LastSession.LaterWritesMayBeLost)
+
 	t.Log("the disk is changed while the sandbox is paused")
-	m.sh(`coppice branch project side; coppice branch project follower; x box touch /work/more
-		sb pause box; until test $(tokens) = 0; do sleep 0.1; done; coppice merge project follower
+	m.sh(`until test $(tokens) = 0; do sleep 0.1; done; coppice merge project follower
 		on side 'echo merged > src/file; echo later > later; echo > src/added'; coppice merge side project
 		on project 'echo second > next; mv next replaced'; coppice mount project on
 		./hold lock on/lock > locked & until test -s locked; do sleep 0.1; done

@@ -77,6 +77,17 @@ func (r *Relay) Export() (RelayState, error) {
 	return state, nil
 }
 
+// CloseFiles closes what the kernel has open, once an exported state has been stored. The session then ends with no
+// file in use. The relay must stay suspended.
+func (r *Relay) CloseFiles() (err error) {
+	for _, open := range r.loop.handler.files.open {
+		if closeErr := open.Close(); !isGone(closeErr) {
+			err = errors.Join(err, closeErr)
+		}
+	}
+	return err
+}
+
 func extentsOf(f vfs.File) (extents []Extent, err error) {
 	err = eachExtent(f, func(e Extent) error {
 		extents = append(extents, e)

@@ -110,6 +110,9 @@ func (s *session) pause(why string) error {
 	}); err != nil {
 		return err
 	}
+	for _, m := range s.mounts {
+		s.logFailure(m.process.CloseFiles())
+	}
 	s.release(failure(connect.CodeAborted,
 		"%s was paused (%s); its commands will continue after a resume, and can then be joined", s.name, why))
 	s.dropCheckpoints(name)

@@ -120,6 +120,8 @@ func (c *child) serveParent() error {
 			a.Suspended, err = c.suspend()
 		case next.Resume:
 			c.relay.Resume()
+		case next.CloseFiles:
+			err = c.relay.CloseFiles()
 		}
 		if err != nil {
 			a = answer{Error: err.Error()}

@@ -46,8 +46,8 @@ type Dial func(context.Context) (net.Conn, error)
 
 // call is a request to a child. Exactly one of its fields is set.
 type call struct {
-	Open                     *Spec
-	Connect, Suspend, Resume bool
+	Open                                 *Spec
+	Connect, Suspend, Resume, CloseFiles bool
 }
 
 type answer struct {
@@ -162,6 +162,13 @@ func (p *Process) Suspend() (Suspended, error) { return p.call(call{Suspend: tru
 // Resume answers the guest again. That must be running.
 func (p *Process) Resume() error {
 	_, err := p.call(call{Resume: true})
+	return err
+}
+
+// CloseFiles follows Suspend, once the guest has been stored and will not run again in this VM. Its disk's report then
+// says that the session ended clean, since the guest's programs keep their files and have lost nothing.
+func (p *Process) CloseFiles() error {
+	_, err := p.call(call{CloseFiles: true})
 	return err
 }
 
