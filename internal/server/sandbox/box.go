@@ -46,6 +46,10 @@ func (b *box) logFailure(err error) {
 func (b *box) update(change func(*record.Record)) error {
 	next := proto.CloneOf(b.rec)
 	change(next)
+	return b.save(next)
+}
+
+func (b *box) save(next *record.Record) error {
 	if err := b.h.records.save(context.Background(), b.key, next); err != nil {
 		return err
 	}

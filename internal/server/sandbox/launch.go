@@ -194,7 +194,7 @@ func (s *session) connect(ctx context.Context) (err error) {
 // begin runs the guest, and returns once its agent has given it its identity.
 func (s *session) begin(ctx context.Context) error {
 	s.recordTouched = true
-	if err := s.update(func(rec *record.Record) {
+	if err := s.recordWithinLimits(ctx, func(rec *record.Record) {
 		rec.RunBy, rec.Snapshot = s.h.runID, nil
 		rec.Sandbox.State, rec.Sandbox.Node, rec.Sandbox.Checkpoint = stateRunning, s.h.opts.Node, ""
 		rec.Sandbox.Report.StartedAt = timestamppb.Now()

@@ -4,13 +4,16 @@ import (
 	"cmp"
 	"context"
 	"maps"
+	"math/rand/v2"
 	"sync"
+	"time"
 
 	"connectrpc.com/connect"
 	"github.com/dustin/go-humanize"
 	"google.golang.org/protobuf/encoding/protojson"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
 )
 
 // This file keeps each tenant's running sandboxes within its limits.
@@ -87,7 +90,7 @@ func (h *Host) usedElsewhere(ctx context.Context, tenant string) (*resources, er
 	return total, nil
 }
 
-// admit counts a new session, unless that would put its tenant over a limit.
+// admit counts a session, unless that puts its tenant over a limit. It may be called again, to check that once more.
 func (s *session) admit(ctx context.Context) error {
 	limits, err := s.h.records.limits(ctx, s.tenant)
 	total := &resources{}
@@ -100,6 +103,7 @@ func (s *session) admit(ctx context.Context) error {
 	a := &s.h.admissions
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	delete(a.sessions, s)
 	a.addUse(total, s.tenant)
 	addTo(total, s.settings())
 	if err := checkWithin(limits, total); err != nil {
@@ -107,6 +111,31 @@ func (s *session) admit(ctx context.Context) error {
 	}
 	a.sessions[s] = s.settings()
 	return nil
+}
+
+// recordWithinLimits applies the change that records an admitted session as running.
+//
+// Other nodes count a session only from then on, so in a cluster it checks the limits again afterwards. The leader
+// orders the writes, so of two nodes that start sandboxes together, at least one sees the other's. If both do, both
+// withdraw, and the first to try again succeeds.
+func (s *session) recordWithinLimits(ctx context.Context, markRunning func(*record.Record)) error {
+	const maxBackoff = 200 * time.Millisecond
+	before := s.rec
+	for {
+		if err := s.update(markRunning); err != nil || s.h.opts.Node == "" {
+			return err
+		}
+		if err := s.admit(ctx); !isCode(err, connect.CodeResourceExhausted) {
+			return err
+		}
+		if err := s.save(before); err != nil {
+			return err
+		}
+		time.Sleep(rand.N(maxBackoff))
+		if err := s.admit(ctx); err != nil {
+			return err
+		}
+	}
 }
 
 func checkWithin(limits, total *resources) error {
