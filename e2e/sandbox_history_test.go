@@ -33,6 +33,16 @@ func TestARollbackOrATryRestoresASandboxsMemoryAndDiskTogether(t *testing.T) {
 		refused 'no checkpoint' sb rollback box@one; refused 'sandbox rm box' coppice rm %s
 		sb resume box; sb checkpoint box again; sb rm box@again; sb checkpoint box again; sb rm box@again
 		sb set box --session-limit 1h`, m.status("box").MachineDisk)
+
+	t.Log("a paused sandbox survives what else is done to its disks")
+	m.sh("sb pause box")
+	paused := m.status("box")
+	require.Equal(t, "2 2", m.sh(`own=$(coppice checkpoint box --if-changed)
+		coppice resize box 256M --shrink > /dev/null
+		refused 'coppice rollback %[1]s' sb resume box; coppice rollback %[1]s > /dev/null
+		device=$(coppice attach %[2]s); dd if=/dev/urandom of=$device bs=1M seek=1024 count=32 conv=fsync 2> /dev/null
+		coppice detach $device > /dev/null; sb resume box; sb pause box; coppice rm $own > /dev/null; state`,
+		paused.Checkpoint, paused.MachineDisk))
 	deadline := m.status("box").Deadline
 
 	t.Log("a try is kept only if it succeeds")

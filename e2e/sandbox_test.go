@@ -219,7 +219,8 @@ has() { grep -q "$1" $2 || { echo "$2 lacks '$1', and has:"; cat $2; false; }; }
 		refused 'coppice rollback %[1]s' sb resume child-1; refused 'does not match' sb fork child-1 other
 		coppice rollback %[1]s > /dev/null; sb start child-1; counts child-1; x child-1 cat /own`, paired))
 	m.sh("sb pause child-1")
-	m.sh("coppice rm %s; refused 'has been removed' sb resume child-1; sb stop child-1", m.status("child-1").Checkpoint)
+	m.sh("coppice rm --force %s; refused 'has been removed' sb resume child-1; sb stop child-1",
+		m.status("child-1").Checkpoint)
 	require.Equal(t, "stopped: files kept, processes lost, connections lost", layers(m.status("child-1").Report))
 
 	t.Log("its only way out is the proxy")
@@ -301,7 +302,7 @@ func TestASandboxIsWithinItsTenantAndItsToken(t *testing.T) {
 	t.Log("a tenant cannot have a VMM load a state of its own")
 	machineDisk := strings.Trim(m.sh(`as acme coppice sandbox status box --json | awk '/machine_disk/ { print $2 }'`),
 		`",`)
-	m.sh(`as acme coppice rm %[1]s@$(as acme coppice sandbox status box --json |
+	m.sh(`as acme coppice rm --force %[1]s@$(as acme coppice sandbox status box --json |
 		sed -n 's/.*"checkpoint": "box@\(.*\)",/\1/p' | tee name)
 		as acme coppice checkpoint %[1]s $(cat name); refused 'does not match' as acme sb resume box`, machineDisk)
 
@@ -366,6 +367,15 @@ func TestASandboxOutlastsItsClustersLeaderAndMovesBetweenNodes(t *testing.T) {
 		echo 'X-Key: 12345678' | at $first sb egress box --secret example.com
 		at $first x box 'echo kept > /run/file'; refused "running on node $first" at $second x box true`, guestDir)
 	m.sh(`at $first sb limits --sandboxes 1; refused 'limit on running' at $second mk other --from base --memory 128M`)
+
+	t.Log("two nodes that start sandboxes together stay within the limit, and the loser keeps its memory")
+	m.sh(`at $first sb pause box; at $second sb fork box rival; at $second sb pause rival
+		for round in 1 2 3; do
+			at $first sb resume box 2> lost & at $second sb resume rival 2> lost-too || :; wait
+			same "the running sandboxes" 1 $(at $first coppice sandbox ls | grep -c running)
+			cat lost lost-too | grep 'limit on running'; at $first sb pause box; at $second sb pause rival
+		done
+		at $second x rival grep kept /run/file; at $second sb rm rival; at $first sb resume box`)
 	c.kill(leader)
 	require.Equal(t,
 		"kept\nwritten", m.sh(`at $first x box 'echo written > /file'; at $first sb pause box; at $second sb resume box

@@ -30,6 +30,9 @@ const (
 // FinalHeader is on an "unavailable" answer that every node of a cluster would give, such as for a failing bucket.
 const FinalHeader = "Coppice-Final"
 
+// AdvisedHeader is on a refusal whose message already says what to do instead.
+const AdvisedHeader = "Coppice-Advised"
+
 // NoBaseHeader is on the "out_of_range" answer to a merge that can go ahead only if the request names its base.
 const NoBaseHeader = "Coppice-No-Base"
 

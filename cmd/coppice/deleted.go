@@ -81,11 +81,6 @@ func (a *app) remove(ctx context.Context, ref string, flags removeFlags) (restor
 		_, err := a.client.Purge(ctx, &coppicev1.PurgeRequest{Ref: ref, Id: flags.id})
 		return false, err
 	}
-	if !flags.force {
-		if err := a.refuseSandboxsOwn(ctx, ref); err != nil {
-			return false, err
-		}
-	}
 	response, err := a.client.Remove(ctx, &coppicev1.RemoveRequest{Ref: ref, Force: flags.force, Purge: flags.purge})
 	err = advise(err, connect.CodeFailedPrecondition, "unmount or disconnect it first, or pass --force")
 	return response.GetRestorable(), advise(err, connect.CodeOutOfRange, "or pass --force to lose them")

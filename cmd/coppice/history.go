@@ -5,6 +5,7 @@ import (
 	"os"
 	"strings"
 
+	"connectrpc.com/connect"
 	"github.com/spf13/cobra"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
@@ -112,7 +113,7 @@ Files get their old times back too, so keep build output on the disk, where it i
 			request.Ref = args[0]
 			response, err := a.client.Rollback(cmd.Context(), request)
 			if err != nil {
-				return a.explainBusyRoot(cmd.Context(), args[0], err)
+				return advise(err, connect.CodeFailedPrecondition, "disconnect it first, or pass --force to cut it off")
 			}
 			done := result.RollbackOf(response)
 			return a.print(done, func(p page) {

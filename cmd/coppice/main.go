@@ -16,6 +16,7 @@ import (
 
 	"connectrpc.com/connect"
 
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/host/mountd"
@@ -143,6 +144,9 @@ func (a *app) noServer(err error) bool {
 
 // advise adds what to do next to a server's error that has the given code.
 func advise(err error, code connect.Code, advice string) error {
+	if coded, ok := errors.AsType[*connect.Error](err); ok && coded.Meta().Get(coppicev1.AdvisedHeader) != "" {
+		return err
+	}
 	if err != nil && connect.CodeOf(err) == code {
 		return fmt.Errorf("%w; %s", err, advice)
 	}

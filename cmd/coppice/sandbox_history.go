@@ -1,19 +1,14 @@
 package main
 
 import (
-	"cmp"
 	"context"
-	"fmt"
-	"slices"
 	"strings"
 
-	"connectrpc.com/connect"
 	"github.com/spf13/cobra"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/protocol/result"
-	"github.com/coppicefs/coppice/internal/server/sandbox"
 )
 
 // sandboxRefArg is a sandbox, or one of its checkpoints.
@@ -75,55 +70,4 @@ func (a *app) removeSandboxOrCheckpoint(ctx context.Context, text string) (err e
 			&coppicev1.RemoveSandboxCheckpointRequest{Name: ref.Disk, Checkpoint: ref.Checkpoint})
 	}
 	return err
-}
-
-// sandboxOn returns the sandbox whose root disk a ref is of, or nil.
-func (a *app) sandboxOn(ctx context.Context, ref engine.Ref) *coppicev1.Sandbox {
-	found, _ := a.client.GetSandbox(ctx, &coppicev1.GetSandboxRequest{Name: ref.Disk}) // The server may run none.
-	return found.GetSandbox()
-}
-
-// refuseSandboxsOwn keeps 'coppice rm' from taking, without a word, what a sandbox or a template depends on.
-func (a *app) refuseSandboxsOwn(ctx context.Context, text string) error {
-	ref, _ := engine.ParseRef(text)
-	refusal := func(kind, name, toRemove string) error {
-		return connect.NewError(connect.CodeFailedPrecondition, fmt.Errorf(
-			"%s belongs to the %s %s, which would lose its memory; use 'coppice %[2]s rm %[4]s', or pass --force",
-			text, kind, name, toRemove))
-	}
-	root := ref.Disk
-	if ref.Checkpoint == "" && strings.Contains(ref.Disk, "-vm-") {
-		disk, _ := a.client.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: ref.Disk}) // The removal reports any error.
-		root = cmp.Or(disk.GetDisk().GetLabels()[sandbox.OwnLabel], root)
-	}
-	s := a.sandboxOn(ctx, engine.Ref{Disk: root})
-	hasMemory := s.GetState() == "running" || s.GetState() == "paused" || len(s.GetCheckpoints()) > 0
-	switch {
-	case slices.Contains(s.GetCheckpoints(), ref.Checkpoint):
-		return refusal("sandbox", root, text)
-	case ref.Checkpoint != "":
-		return nil
-	case hasMemory || s.GetMachineDisk() == ref.Disk:
-		return refusal("sandbox", root, root)
-	case !strings.HasPrefix(root, sandbox.TemplatePrefix):
-		return nil
-	}
-	templates, _ := a.client.ListTemplates(ctx, &coppicev1.ListTemplatesRequest{})
-	for _, t := range templates.GetTemplates() {
-		if t.GetDisk() == root {
-			return refusal("template", t.GetName(), t.GetName())
-		}
-	}
-	return nil
-}
-
-// explainBusyRoot replaces the refusal to roll back a disk, if that is because a sandbox is running on it.
-func (a *app) explainBusyRoot(ctx context.Context, text string, err error) error {
-	ref, _ := engine.ParseRef(text)
-	if connect.CodeOf(err) != connect.CodeFailedPrecondition || a.sandboxOn(ctx, ref).GetState() != "running" {
-		return advise(err, connect.CodeFailedPrecondition, "disconnect it first, or pass --force to cut it off")
-	}
-	return connect.NewError(connect.CodeFailedPrecondition, fmt.Errorf(
-		"the sandbox %s is running on that disk; use 'coppice sandbox rollback' for a checkpoint of the whole "+
-			"sandbox, or first run 'coppice sandbox stop %[1]s'", ref.Disk))
 }

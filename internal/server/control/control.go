@@ -30,6 +30,12 @@ type Node interface {
 	Removing(tenant string, ref engine.Ref, remove func() error) error
 }
 
+// Guard is a Node that has rules of its own about disks.
+type Guard interface {
+	// Vet is called before each request that is not a stream, and may refuse it or amend it.
+	Vet(ctx context.Context, caller *engine.Access, request connect.AnyRequest) error
+}
+
 // Handler serves every service over Connect, gRPC and gRPC-Web. It treats a request with no token as the operator's, so
 // it is only for a socket that nobody else can open.
 func Handler(e *engine.Engine, node Node) http.Handler { return authenticator{e, true, services(node)} }
@@ -41,7 +47,7 @@ func RemoteHandler(e *engine.Engine, node Node) http.Handler {
 
 func services(node Node) http.Handler {
 	options := connect.WithHandlerOptions(connect.WithReadMaxBytes(MaxMessage),
-		connect.WithInterceptors(errorCodes, connect.UnaryInterceptorFunc(deduplicate)),
+		connect.WithInterceptors(errorCodes, connect.UnaryInterceptorFunc(deduplicate), vettedBy(node)),
 		connect.WithCompression("gzip", nil, nil), rpc.KnownFields())
 	mux := http.NewServeMux()
 	mux.Handle(coppicev1.NewDiskServiceHandler(diskService{node}, options))
@@ -51,6 +57,21 @@ func services(node Node) http.Handler {
 	mux.Handle(coppicev1.NewAccessServiceHandler(accessService{node}, options))
 	mux.HandleFunc("GET "+coppicev1.MountPath, serveMount)
 	return mux
+}
+
+func vettedBy(node Node) connect.UnaryInterceptorFunc {
+	return func(next connect.UnaryFunc) connect.UnaryFunc {
+		guard, isGuard := node.(Guard)
+		if !isGuard {
+			return next
+		}
+		return func(ctx context.Context, request connect.AnyRequest) (connect.AnyResponse, error) {
+			if err := guard.Vet(ctx, caller(ctx), request); err != nil {
+				return nil, err
+			}
+			return next(ctx, request)
+		}
+	}
 }
 
 var codes = []struct {

@@ -21,22 +21,27 @@ import (
 // recordSandboxes gives the victim the sandbox "secret-box" and the template "secret". Neither has ever booted, so they
 // need no root.
 func (s *site) recordSandboxes() {
-	ctx, own := s.t.Context(), s.client(client.Options{DataDir: s.dir, Tenant: "coppice-sandboxes"})
-	must(s.admin.CreateTenant(ctx, &coppicev1.CreateTenantRequest{Name: "coppice-sandboxes"}))
-	must(own.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: "records"}))
+	own := s.client(client.Options{DataDir: s.dir, Tenant: "coppice-sandboxes"})
+	must(s.admin.CreateTenant(s.t.Context(), &coppicev1.CreateTenantRequest{Name: "coppice-sandboxes"}))
+	must(own.CreateDisk(s.t.Context(), &coppicev1.CreateDiskRequest{Name: "records"}))
 	for name, template := range map[string]string{"secret-box": "", "template-secret": "secret"} {
-		root := must(s.victim.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: name, Kind: "block", Size: 1 << 20}))
-		record := fmt.Appendf(nil, `{"version": 1, "id": "00", "templateName": %q,
-			"checkpoints": {"kept": {}, "spare": {}}, "sandbox": {"checkpoints": ["spare", "kept"],
-			"name": %q, "created": %q, "state": "stopped", "machineDisk": "gone",
-			"settings": {"env": ["KEY=private"]}}}`,
-			template, name, root.GetDisk().GetCreated().AsTime().Format(time.RFC3339Nano))
-		stream := must(own.WriteFile(ctx))
-		require.NoError(s.t, stream.Send(&coppicev1.WriteFileRequest{
-			Disk: "records", Path: []byte("victim/" + name + ".json"), Data: record, End: true,
-		}))
-		must(stream.CloseAndReceive())
+		s.recordSandbox(name, `"templateName": "`+template+`", "checkpoints": {"kept": {}, "spare": {}}`,
+			`"checkpoints": ["spare", "kept"], "state": "stopped", "machineDisk": "gone",
+			"settings": {"env": ["KEY=private"]}`)
 	}
+}
+
+// recordSandbox makes a root disk and its record, given more fields of the record and of its sandbox, in JSON.
+func (s *site) recordSandbox(name, ofRecord, ofSandbox string) {
+	ctx, own := s.t.Context(), s.client(client.Options{DataDir: s.dir, Tenant: "coppice-sandboxes"})
+	root := must(s.victim.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: name, Kind: "block", Size: 1 << 20}))
+	record := fmt.Appendf(nil, `{"version": 1, "id": "00", %s, "sandbox": {"name": %q, "created": %q, %s}}`,
+		ofRecord, name, root.GetDisk().GetCreated().AsTime().Format(time.RFC3339Nano), ofSandbox)
+	stream := must(own.WriteFile(ctx))
+	require.NoError(s.t, stream.Send(&coppicev1.WriteFileRequest{
+		Disk: "records", Path: []byte("victim/" + name + ".json"), Data: record, End: true,
+	}))
+	must(stream.CloseAndReceive())
 }
 
 var sandboxPort = route{try: func(s *site, token, tenant string) (string, bool) {

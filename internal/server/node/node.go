@@ -24,6 +24,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/bucketspec"
 	"github.com/coppicefs/coppice/internal/protocol/result"
@@ -67,6 +68,7 @@ type node struct {
 	metrics   *monitor.Metrics
 	serving   atomic.Bool   // set from when the mounts are up until the node is told to stop
 	sandboxes *sandbox.Host // nil if there are none
+	guard     *sandbox.Guard
 
 	openControlPort func(http.Handler)
 }
@@ -79,6 +81,10 @@ func Run(ctx context.Context, config Config) (err error) {
 		return err
 	}
 	n := &node{config: config, ports: ports, metrics: monitor.NewMetrics(config.Version, config.DataDir)}
+	if n.guard, err = sandbox.NewGuard(client.Options{DataDir: config.DataDir}); err != nil {
+		return err
+	}
+	defer n.guard.Close()
 	opts := config.Engine
 	opts.Log, opts.OnIdle, opts.OpenBucket, opts.OpenOrigin = config.Log, freeMemory, n.openTenantBucket, n.openOrigin
 	opts.StatusFile, opts.OnSync = config.statusFile, n.metrics.ObserveSync

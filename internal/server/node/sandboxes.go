@@ -11,6 +11,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/server/e2b"
 	"github.com/coppicefs/coppice/internal/server/sandbox"
 )
@@ -37,6 +38,11 @@ func (n *node) withSandboxes(s *surfaces) (operator, remote http.Handler, err er
 	}
 	return routeSandboxes(n.sandboxes.Handler(), s.operator), routeSandboxes(n.sandboxes.RemoteHandler(),
 		s.control), nil
+}
+
+// Vet is part of control.Guard.
+func (n *node) Vet(ctx context.Context, caller *engine.Access, request connect.AnyRequest) error {
+	return n.guard.Vet(ctx, caller, request)
 }
 
 // e2bGateway needs the sandbox host to be open.

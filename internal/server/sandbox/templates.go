@@ -16,8 +16,8 @@ import (
 
 // A template is a fork that stays paused. Its record and its disks are those of a sandbox.
 
-// TemplatePrefix begins the name of each template's root disk.
-const TemplatePrefix = "template-"
+// templatePrefix begins the name of each template's root disk.
+const templatePrefix = "template-"
 
 var templateName = regexp.MustCompile(`^[\w.:-]{1,128}$`)
 
@@ -27,10 +27,10 @@ func templateDisk(name string) (string, error) {
 		return "", invalid(`%.80q is not a template's name: use 1 to 128 letters, digits and characters of "._:-"`,
 			name)
 	}
-	disk := TemplatePrefix + name
+	disk := templatePrefix + name
 	if engine.CheckName(disk) != nil {
 		digest := sha256.Sum256([]byte(name))
-		disk = TemplatePrefix + hex.EncodeToString(digest[:12])
+		disk = templatePrefix + hex.EncodeToString(digest[:12])
 	}
 	return disk, nil
 }
