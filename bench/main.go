@@ -61,6 +61,7 @@ var suites = []suite{
 	{"sandboxes-templates", "qemu-system-x86_64", withGuest(templates)},
 	{"sandboxes-sizes", "qemu-system-x86_64", withGuest(guestSizes)},
 	{"sandboxes-sharing", "qemu-system-x86_64", withGuest(sharingMemory)},
+	{"sandboxes-workspaces", "qemu-system-x86_64", withGuest(workspaces)},
 	{"files-source", "git", fileWorkloads},
 	{"files-large", "", largeFiles},
 	{"files-appends", "", appends},

@@ -56,6 +56,10 @@ func TestAWorkspaceOutlastsPausesAndIsBranchedByForks(t *testing.T) {
 		x box touch /work/mapped; hold map mapped mapped; held box mapped
 		test $(show project mapped | tr -dc x | wc -c) = 4096; x box '! test -e /work/later; ls /work/src'`)
 
+	t.Log("closing any descriptor of a file drops the process's lock on a range")
+	require.Equal(t, "false false", m.sh(`x box touch /work/closed; hold close closed closed; held box closed
+		x box /work/hold test /work/closed`))
+
 	t.Log("a pause loses nothing, and the disk's report says so")
 	m.sh(`coppice branch project side; coppice branch project follower; x box touch /work/more; sb pause box`)
 	var status result.DiskStatus

@@ -1,6 +1,7 @@
 // Hold does to a file what busybox cannot. Its arguments are an action and the file:
 //
 //	lock   waits for a flock and for a lock on a range, says so, and keeps them
+//	close  takes the lock on the range, closes another descriptor of the file, says so, and keeps the first
 //	test   prints whether another process has each of those
 //	map    writes through a shared mapping, and keeps that
 package main
@@ -31,6 +32,11 @@ func main() {
 	case "lock":
 		check(syscall.Flock(fd, syscall.LOCK_EX))
 		check(syscall.FcntlFlock(uintptr(fd), syscall.F_SETLKW, span))
+	case "close":
+		check(syscall.FcntlFlock(uintptr(fd), syscall.F_SETLK, span))
+		other, err := syscall.Open(os.Args[2], syscall.O_RDONLY, 0)
+		check(err)
+		check(syscall.Close(other))
 	case "map":
 		const size = 16 << 20
 		check(syscall.Ftruncate(fd, size))

@@ -17,10 +17,11 @@ import (
 // These are all that a relay knows of FUSE, from linux/fuse.h.
 const (
 	opForget, opWrite, opInterrupt, opBatchForget = 2, 16, 36, 42
+	opFlush, opSetLock, opAwaitLock               = 25, 32, 33
 
-	opcodeAt, uniqueAt, writeFlagsAt = 4, 8, 60
-	replyHeaderBytes                 = 16
-	requestHeadroom                  = 4096
+	opcodeAt, uniqueAt, nodeAt, writeFlagsAt = 4, 8, 16, 60
+	replyHeaderBytes                         = 16
+	requestHeadroom                          = 4096
 	// interruptBit turns a request's id into that of its interrupt.
 	interruptBit = 1
 	// fromPageCache marks a write of pages that were changed through a mapping.
@@ -33,6 +34,10 @@ type workspace struct {
 	device *os.File            // is never closed, so that fd never names another file
 	fd     int                 // for writes, which must not wait for each other as those of a File do
 	root   func() (int, error) // returns a descriptor of the mount's top directory
+
+	// mayBeLocked is set, at the remainder of its id, for each file for which a lock has ever been asked. Only
+	// forwardRequests uses it.
+	mayBeLocked [1 << 14]bool
 
 	sending sync.Mutex // held while requests are sent, and while conn is replaced
 	conn    atomic.Pointer[guest.Conn]
@@ -68,6 +73,9 @@ func (w *workspace) forwardRequests() {
 		if err != nil {
 			return
 		}
+		if w.answerLocally(buffer[:n]) {
+			continue
+		}
 		request := slices.Clone(buffer[:n])
 		w.sending.Lock()
 		w.remember(request)
@@ -78,17 +86,37 @@ func (w *workspace) forwardRequests() {
 	}
 }
 
+// answerLocally reports whether it has answered a request. The kernel sends a flush at each close, and all that the
+// host does for one is to drop the caller's locks on the file.
+func (w *workspace) answerLocally(request []byte) bool {
+	mayBeLocked := &w.mayBeLocked[binary.NativeEndian.Uint64(request[nodeAt:])%uint64(len(w.mayBeLocked))]
+	op := opcodeOf(request)
+	if op == opSetLock || op == opAwaitLock {
+		*mayBeLocked = true
+	}
+	if op != opFlush || *mayBeLocked {
+		return false
+	}
+	var success [replyHeaderBytes]byte
+	binary.NativeEndian.PutUint32(success[:], replyHeaderBytes)
+	binary.NativeEndian.PutUint64(success[uniqueAt:], idOf(request))
+	_, _ = rawCall(unix.SYS_WRITE, uintptr(w.fd), success[:]) // It fails if the kernel has given the request up.
+	return true
+}
+
+func opcodeOf(request []byte) uint32 { return binary.NativeEndian.Uint32(request[opcodeAt:]) }
+
 func idOf(message []byte) uint64 { return binary.NativeEndian.Uint64(message[uniqueAt:]) }
 
 func isWriteBack(request []byte) bool {
-	return len(request) > writeFlagsAt && binary.NativeEndian.Uint32(request[opcodeAt:]) == opWrite &&
+	return len(request) > writeFlagsAt && opcodeOf(request) == opWrite &&
 		binary.NativeEndian.Uint32(request[writeFlagsAt:])&fromPageCache != 0
 }
 
 func (w *workspace) remember(request []byte) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	id, op := idOf(request), binary.NativeEndian.Uint32(request[opcodeAt:])
+	id, op := idOf(request), opcodeOf(request)
 	if op == opForget || op == opBatchForget || op == opInterrupt && w.unanswered[id&^interruptBit] == nil {
 		return
 	}
