@@ -47,6 +47,7 @@ type Client struct {
 	coppicev1.NodeServiceClient
 	coppicev1.AccessServiceClient
 	coppicev1.ClusterServiceClient
+	coppicev1.FleetServiceClient
 	coppicev1.SandboxServiceClient
 
 	caller *caller
@@ -96,6 +97,7 @@ func New(opts Options) (_ *Client, err error) {
 		NodeServiceClient:    coppicev1.NewNodeServiceClient(c, base, plain),
 		AccessServiceClient:  coppicev1.NewAccessServiceClient(c, base, plain),
 		ClusterServiceClient: coppicev1.NewClusterServiceClient(c, base, plain),
+		FleetServiceClient:   coppicev1.NewFleetServiceClient(c, base, plain),
 		SandboxServiceClient: coppicev1.NewSandboxServiceClient(c, base, plain),
 		caller:               c,
 	}, nil

@@ -191,6 +191,19 @@ func (a *Access) RemoveTenant(ctx context.Context, name string, opts RemoveOptio
 	})
 }
 
+// DescribeTenant describes one tenant.
+func (a *Access) DescribeTenant(ctx context.Context, name string) (_ Tenant, err error) {
+	defer a.auditAnswer(&err, "describe tenant", name)
+	c := a.engine.catalog
+	c.RLock()
+	defer c.RUnlock()
+	tenant, err := c.Registry.FindTenant(ctx, a.caller, name)
+	if err != nil {
+		return Tenant{}, err
+	}
+	return c.DescribeTenant(tenant), nil
+}
+
 // Tenants lists every tenant, in order of name.
 func (a *Access) Tenants(ctx context.Context) (tenants []Tenant, err error) {
 	defer a.auditAnswer(&err, "list tenants", "")

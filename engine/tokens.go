@@ -48,6 +48,9 @@ func (o TokenOptions) check(caller *auth.Caller) error {
 // KeyPair returns a token in the form that S3 clients take. The pair works only there.
 func KeyPair(token string) (accessKey, secret string) { return auth.KeyPair(token) }
 
+// TokenID returns the public id in a token's secret or in its S3 access key. An id is returned as it is.
+func TokenID(token string) string { return auth.TokenID(token) }
+
 // changeToken has the priority of metadata, since it may take a token to get data out of a full store.
 var changeToken = catalog.Request{Right: auth.MayManage, Priority: journal.Metadata}
 

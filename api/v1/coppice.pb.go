@@ -4727,7 +4727,11 @@ type Tenant struct {
 	// While its own bucket is down or slow, its data may wait in the server's.
 	ServerBucketFallback bool `protobuf:"varint,30,opt,name=server_bucket_fallback,json=serverBucketFallback,proto3" json:"server_bucket_fallback,omitempty"`
 	// How much of its data waits on the server's own disk for its bucket.
-	Waiting       int64 `protobuf:"varint,31,opt,name=waiting,proto3" json:"waiting,omitempty"`
+	Waiting int64 `protobuf:"varint,31,opt,name=waiting,proto3" json:"waiting,omitempty"`
+	// The cluster that has it, in a fleet.
+	Cluster string `protobuf:"bytes,32,opt,name=cluster,proto3" json:"cluster,omitempty"`
+	// The only regions in which it may be kept or relayed. None means any.
+	Regions       []string `protobuf:"bytes,33,rep,name=regions,proto3" json:"regions,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -4846,6 +4850,20 @@ func (x *Tenant) GetWaiting() int64 {
 	return 0
 }
 
+func (x *Tenant) GetCluster() string {
+	if x != nil {
+		return x.Cluster
+	}
+	return ""
+}
+
+func (x *Tenant) GetRegions() []string {
+	if x != nil {
+		return x.Regions
+	}
+	return nil
+}
+
 // TenantSettings changes only the fields that are set.
 type TenantSettings struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -4861,8 +4879,10 @@ type TenantSettings struct {
 	LinkCredentialsFile *string `protobuf:"bytes,7,opt,name=link_credentials_file,json=linkCredentialsFile,proto3,oneof" json:"link_credentials_file,omitempty"`
 	// Lets its data wait in the server's bucket while its own is down or slow. Otherwise it waits on the server's disk.
 	ServerBucketFallback *bool `protobuf:"varint,30,opt,name=server_bucket_fallback,json=serverBucketFallback,proto3,oneof" json:"server_bucket_fallback,omitempty"`
-	unknownFields        protoimpl.UnknownFields
-	sizeCache            protoimpl.SizeCache
+	// The only regions in which it may be kept or relayed. An empty list means any.
+	Regions       *Regions `protobuf:"bytes,31,opt,name=regions,proto3" json:"regions,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *TenantSettings) Reset() {
@@ -4951,17 +4971,70 @@ func (x *TenantSettings) GetServerBucketFallback() bool {
 	return false
 }
 
-type CreateTenantRequest struct {
+func (x *TenantSettings) GetRegions() *Regions {
+	if x != nil {
+		return x.Regions
+	}
+	return nil
+}
+
+type Regions struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Settings      *TenantSettings        `protobuf:"bytes,2,opt,name=settings,proto3" json:"settings,omitempty"`
+	Names         []string               `protobuf:"bytes,1,rep,name=names,proto3" json:"names,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Regions) Reset() {
+	*x = Regions{}
+	mi := &file_api_v1_coppice_proto_msgTypes[67]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Regions) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Regions) ProtoMessage() {}
+
+func (x *Regions) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[67]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Regions.ProtoReflect.Descriptor instead.
+func (*Regions) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{67}
+}
+
+func (x *Regions) GetNames() []string {
+	if x != nil {
+		return x.Names
+	}
+	return nil
+}
+
+type CreateTenantRequest struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Name     string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Settings *TenantSettings        `protobuf:"bytes,2,opt,name=settings,proto3" json:"settings,omitempty"`
+	// The cluster of a fleet on which to make it. The default is the least loaded that its regions allow.
+	Cluster       string `protobuf:"bytes,3,opt,name=cluster,proto3" json:"cluster,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateTenantRequest) Reset() {
 	*x = CreateTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[67]
+	mi := &file_api_v1_coppice_proto_msgTypes[68]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4973,7 +5046,7 @@ func (x *CreateTenantRequest) String() string {
 func (*CreateTenantRequest) ProtoMessage() {}
 
 func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[67]
+	mi := &file_api_v1_coppice_proto_msgTypes[68]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4986,7 +5059,7 @@ func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantRequest.ProtoReflect.Descriptor instead.
 func (*CreateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{67}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{68}
 }
 
 func (x *CreateTenantRequest) GetName() string {
@@ -5003,6 +5076,13 @@ func (x *CreateTenantRequest) GetSettings() *TenantSettings {
 	return nil
 }
 
+func (x *CreateTenantRequest) GetCluster() string {
+	if x != nil {
+		return x.Cluster
+	}
+	return ""
+}
+
 type CreateTenantResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Tenant        *Tenant                `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
@@ -5012,7 +5092,7 @@ type CreateTenantResponse struct {
 
 func (x *CreateTenantResponse) Reset() {
 	*x = CreateTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[68]
+	mi := &file_api_v1_coppice_proto_msgTypes[69]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5024,7 +5104,7 @@ func (x *CreateTenantResponse) String() string {
 func (*CreateTenantResponse) ProtoMessage() {}
 
 func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[68]
+	mi := &file_api_v1_coppice_proto_msgTypes[69]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5037,7 +5117,7 @@ func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantResponse.ProtoReflect.Descriptor instead.
 func (*CreateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{68}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{69}
 }
 
 func (x *CreateTenantResponse) GetTenant() *Tenant {
@@ -5058,7 +5138,7 @@ type ListTenantsRequest struct {
 
 func (x *ListTenantsRequest) Reset() {
 	*x = ListTenantsRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[69]
+	mi := &file_api_v1_coppice_proto_msgTypes[70]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5070,7 +5150,7 @@ func (x *ListTenantsRequest) String() string {
 func (*ListTenantsRequest) ProtoMessage() {}
 
 func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[69]
+	mi := &file_api_v1_coppice_proto_msgTypes[70]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5083,7 +5163,7 @@ func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsRequest.ProtoReflect.Descriptor instead.
 func (*ListTenantsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{69}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{70}
 }
 
 func (x *ListTenantsRequest) GetLimit() int32 {
@@ -5104,14 +5184,16 @@ type ListTenantsResponse struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Tenants []*Tenant              `protobuf:"bytes,1,rep,name=tenants,proto3" json:"tenants,omitempty"`
 	// Empty on the last page.
-	NextCursor    string `protobuf:"bytes,2,opt,name=next_cursor,json=nextCursor,proto3" json:"next_cursor,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	NextCursor string `protobuf:"bytes,2,opt,name=next_cursor,json=nextCursor,proto3" json:"next_cursor,omitempty"`
+	// The clusters of a fleet that did not answer, and whose tenants are missing.
+	UnreachableClusters []string `protobuf:"bytes,3,rep,name=unreachable_clusters,json=unreachableClusters,proto3" json:"unreachable_clusters,omitempty"`
+	unknownFields       protoimpl.UnknownFields
+	sizeCache           protoimpl.SizeCache
 }
 
 func (x *ListTenantsResponse) Reset() {
 	*x = ListTenantsResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[70]
+	mi := &file_api_v1_coppice_proto_msgTypes[71]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5123,7 +5205,7 @@ func (x *ListTenantsResponse) String() string {
 func (*ListTenantsResponse) ProtoMessage() {}
 
 func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[70]
+	mi := &file_api_v1_coppice_proto_msgTypes[71]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5136,7 +5218,7 @@ func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsResponse.ProtoReflect.Descriptor instead.
 func (*ListTenantsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{70}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{71}
 }
 
 func (x *ListTenantsResponse) GetTenants() []*Tenant {
@@ -5153,6 +5235,13 @@ func (x *ListTenantsResponse) GetNextCursor() string {
 	return ""
 }
 
+func (x *ListTenantsResponse) GetUnreachableClusters() []string {
+	if x != nil {
+		return x.UnreachableClusters
+	}
+	return nil
+}
+
 type SetTenantRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -5163,7 +5252,7 @@ type SetTenantRequest struct {
 
 func (x *SetTenantRequest) Reset() {
 	*x = SetTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[71]
+	mi := &file_api_v1_coppice_proto_msgTypes[72]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5175,7 +5264,7 @@ func (x *SetTenantRequest) String() string {
 func (*SetTenantRequest) ProtoMessage() {}
 
 func (x *SetTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[71]
+	mi := &file_api_v1_coppice_proto_msgTypes[72]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5188,7 +5277,7 @@ func (x *SetTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetTenantRequest.ProtoReflect.Descriptor instead.
 func (*SetTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{71}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{72}
 }
 
 func (x *SetTenantRequest) GetName() string {
@@ -5214,7 +5303,7 @@ type SetTenantResponse struct {
 
 func (x *SetTenantResponse) Reset() {
 	*x = SetTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[72]
+	mi := &file_api_v1_coppice_proto_msgTypes[73]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5226,7 +5315,7 @@ func (x *SetTenantResponse) String() string {
 func (*SetTenantResponse) ProtoMessage() {}
 
 func (x *SetTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[72]
+	mi := &file_api_v1_coppice_proto_msgTypes[73]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5239,7 +5328,7 @@ func (x *SetTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetTenantResponse.ProtoReflect.Descriptor instead.
 func (*SetTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{72}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{73}
 }
 
 func (x *SetTenantResponse) GetTenant() *Tenant {
@@ -5260,7 +5349,7 @@ type RemoveTenantRequest struct {
 
 func (x *RemoveTenantRequest) Reset() {
 	*x = RemoveTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[73]
+	mi := &file_api_v1_coppice_proto_msgTypes[74]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5272,7 +5361,7 @@ func (x *RemoveTenantRequest) String() string {
 func (*RemoveTenantRequest) ProtoMessage() {}
 
 func (x *RemoveTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[73]
+	mi := &file_api_v1_coppice_proto_msgTypes[74]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5285,7 +5374,7 @@ func (x *RemoveTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTenantRequest.ProtoReflect.Descriptor instead.
 func (*RemoveTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{73}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{74}
 }
 
 func (x *RemoveTenantRequest) GetName() string {
@@ -5310,7 +5399,7 @@ type RemoveTenantResponse struct {
 
 func (x *RemoveTenantResponse) Reset() {
 	*x = RemoveTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[74]
+	mi := &file_api_v1_coppice_proto_msgTypes[75]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5322,7 +5411,7 @@ func (x *RemoveTenantResponse) String() string {
 func (*RemoveTenantResponse) ProtoMessage() {}
 
 func (x *RemoveTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[74]
+	mi := &file_api_v1_coppice_proto_msgTypes[75]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5335,7 +5424,7 @@ func (x *RemoveTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTenantResponse.ProtoReflect.Descriptor instead.
 func (*RemoveTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{74}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{75}
 }
 
 type Token struct {
@@ -5357,7 +5446,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_api_v1_coppice_proto_msgTypes[75]
+	mi := &file_api_v1_coppice_proto_msgTypes[76]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5369,7 +5458,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[75]
+	mi := &file_api_v1_coppice_proto_msgTypes[76]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5382,7 +5471,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{75}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{76}
 }
 
 func (x *Token) GetId() string {
@@ -5465,7 +5554,7 @@ type CreateTokenRequest struct {
 
 func (x *CreateTokenRequest) Reset() {
 	*x = CreateTokenRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[76]
+	mi := &file_api_v1_coppice_proto_msgTypes[77]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5477,7 +5566,7 @@ func (x *CreateTokenRequest) String() string {
 func (*CreateTokenRequest) ProtoMessage() {}
 
 func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[76]
+	mi := &file_api_v1_coppice_proto_msgTypes[77]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5490,7 +5579,7 @@ func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenRequest.ProtoReflect.Descriptor instead.
 func (*CreateTokenRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{76}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{77}
 }
 
 func (x *CreateTokenRequest) GetRef() string {
@@ -5544,7 +5633,7 @@ type CreateTokenResponse struct {
 
 func (x *CreateTokenResponse) Reset() {
 	*x = CreateTokenResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[77]
+	mi := &file_api_v1_coppice_proto_msgTypes[78]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5556,7 +5645,7 @@ func (x *CreateTokenResponse) String() string {
 func (*CreateTokenResponse) ProtoMessage() {}
 
 func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[77]
+	mi := &file_api_v1_coppice_proto_msgTypes[78]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5569,7 +5658,7 @@ func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenResponse.ProtoReflect.Descriptor instead.
 func (*CreateTokenResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{77}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{78}
 }
 
 func (x *CreateTokenResponse) GetToken() *Token {
@@ -5618,7 +5707,7 @@ type ListTokensRequest struct {
 
 func (x *ListTokensRequest) Reset() {
 	*x = ListTokensRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[78]
+	mi := &file_api_v1_coppice_proto_msgTypes[79]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5630,7 +5719,7 @@ func (x *ListTokensRequest) String() string {
 func (*ListTokensRequest) ProtoMessage() {}
 
 func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[78]
+	mi := &file_api_v1_coppice_proto_msgTypes[79]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5643,7 +5732,7 @@ func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensRequest.ProtoReflect.Descriptor instead.
 func (*ListTokensRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{78}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{79}
 }
 
 func (x *ListTokensRequest) GetLimit() int32 {
@@ -5671,7 +5760,7 @@ type ListTokensResponse struct {
 
 func (x *ListTokensResponse) Reset() {
 	*x = ListTokensResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[79]
+	mi := &file_api_v1_coppice_proto_msgTypes[80]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5683,7 +5772,7 @@ func (x *ListTokensResponse) String() string {
 func (*ListTokensResponse) ProtoMessage() {}
 
 func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[79]
+	mi := &file_api_v1_coppice_proto_msgTypes[80]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5696,7 +5785,7 @@ func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensResponse.ProtoReflect.Descriptor instead.
 func (*ListTokensResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{79}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{80}
 }
 
 func (x *ListTokensResponse) GetTokens() []*Token {
@@ -5722,7 +5811,7 @@ type RevokeTokenRequest struct {
 
 func (x *RevokeTokenRequest) Reset() {
 	*x = RevokeTokenRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[80]
+	mi := &file_api_v1_coppice_proto_msgTypes[81]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5734,7 +5823,7 @@ func (x *RevokeTokenRequest) String() string {
 func (*RevokeTokenRequest) ProtoMessage() {}
 
 func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[80]
+	mi := &file_api_v1_coppice_proto_msgTypes[81]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5747,7 +5836,7 @@ func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTokenRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{80}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{81}
 }
 
 func (x *RevokeTokenRequest) GetId() string {
@@ -5765,7 +5854,7 @@ type RevokeTokenResponse struct {
 
 func (x *RevokeTokenResponse) Reset() {
 	*x = RevokeTokenResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[81]
+	mi := &file_api_v1_coppice_proto_msgTypes[82]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5777,7 +5866,7 @@ func (x *RevokeTokenResponse) String() string {
 func (*RevokeTokenResponse) ProtoMessage() {}
 
 func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[81]
+	mi := &file_api_v1_coppice_proto_msgTypes[82]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5790,7 +5879,7 @@ func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTokenResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{81}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{82}
 }
 
 type SetImageRequest struct {
@@ -5803,7 +5892,7 @@ type SetImageRequest struct {
 
 func (x *SetImageRequest) Reset() {
 	*x = SetImageRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[82]
+	mi := &file_api_v1_coppice_proto_msgTypes[83]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5815,7 +5904,7 @@ func (x *SetImageRequest) String() string {
 func (*SetImageRequest) ProtoMessage() {}
 
 func (x *SetImageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[82]
+	mi := &file_api_v1_coppice_proto_msgTypes[83]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5828,7 +5917,7 @@ func (x *SetImageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetImageRequest.ProtoReflect.Descriptor instead.
 func (*SetImageRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{82}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{83}
 }
 
 func (x *SetImageRequest) GetRef() string {
@@ -5853,7 +5942,7 @@ type SetImageResponse struct {
 
 func (x *SetImageResponse) Reset() {
 	*x = SetImageResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[83]
+	mi := &file_api_v1_coppice_proto_msgTypes[84]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5865,7 +5954,7 @@ func (x *SetImageResponse) String() string {
 func (*SetImageResponse) ProtoMessage() {}
 
 func (x *SetImageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[83]
+	mi := &file_api_v1_coppice_proto_msgTypes[84]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5878,7 +5967,7 @@ func (x *SetImageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetImageResponse.ProtoReflect.Descriptor instead.
 func (*SetImageResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{83}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{84}
 }
 
 type ListImagesRequest struct {
@@ -5892,7 +5981,7 @@ type ListImagesRequest struct {
 
 func (x *ListImagesRequest) Reset() {
 	*x = ListImagesRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[84]
+	mi := &file_api_v1_coppice_proto_msgTypes[85]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5904,7 +5993,7 @@ func (x *ListImagesRequest) String() string {
 func (*ListImagesRequest) ProtoMessage() {}
 
 func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[84]
+	mi := &file_api_v1_coppice_proto_msgTypes[85]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5917,7 +6006,7 @@ func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesRequest.ProtoReflect.Descriptor instead.
 func (*ListImagesRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{84}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{85}
 }
 
 func (x *ListImagesRequest) GetLimit() int32 {
@@ -5945,7 +6034,7 @@ type ListImagesResponse struct {
 
 func (x *ListImagesResponse) Reset() {
 	*x = ListImagesResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[85]
+	mi := &file_api_v1_coppice_proto_msgTypes[86]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5957,7 +6046,7 @@ func (x *ListImagesResponse) String() string {
 func (*ListImagesResponse) ProtoMessage() {}
 
 func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[85]
+	mi := &file_api_v1_coppice_proto_msgTypes[86]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5970,7 +6059,7 @@ func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesResponse.ProtoReflect.Descriptor instead.
 func (*ListImagesResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{85}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{86}
 }
 
 func (x *ListImagesResponse) GetImages() []*Checkpoint {
@@ -6002,7 +6091,7 @@ type MeasureSpaceResponse_Entry struct {
 
 func (x *MeasureSpaceResponse_Entry) Reset() {
 	*x = MeasureSpaceResponse_Entry{}
-	mi := &file_api_v1_coppice_proto_msgTypes[90]
+	mi := &file_api_v1_coppice_proto_msgTypes[91]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -6014,7 +6103,7 @@ func (x *MeasureSpaceResponse_Entry) String() string {
 func (*MeasureSpaceResponse_Entry) ProtoMessage() {}
 
 func (x *MeasureSpaceResponse_Entry) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[90]
+	mi := &file_api_v1_coppice_proto_msgTypes[91]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -6068,7 +6157,7 @@ type ExportResponse_Start struct {
 
 func (x *ExportResponse_Start) Reset() {
 	*x = ExportResponse_Start{}
-	mi := &file_api_v1_coppice_proto_msgTypes[91]
+	mi := &file_api_v1_coppice_proto_msgTypes[92]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -6080,7 +6169,7 @@ func (x *ExportResponse_Start) String() string {
 func (*ExportResponse_Start) ProtoMessage() {}
 
 func (x *ExportResponse_Start) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[91]
+	mi := &file_api_v1_coppice_proto_msgTypes[92]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -6120,7 +6209,7 @@ type CheckResponse_Progress struct {
 
 func (x *CheckResponse_Progress) Reset() {
 	*x = CheckResponse_Progress{}
-	mi := &file_api_v1_coppice_proto_msgTypes[94]
+	mi := &file_api_v1_coppice_proto_msgTypes[95]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -6132,7 +6221,7 @@ func (x *CheckResponse_Progress) String() string {
 func (*CheckResponse_Progress) ProtoMessage() {}
 
 func (x *CheckResponse_Progress) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[94]
+	mi := &file_api_v1_coppice_proto_msgTypes[95]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -6175,7 +6264,7 @@ type CheckResponse_Report struct {
 
 func (x *CheckResponse_Report) Reset() {
 	*x = CheckResponse_Report{}
-	mi := &file_api_v1_coppice_proto_msgTypes[95]
+	mi := &file_api_v1_coppice_proto_msgTypes[96]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -6187,7 +6276,7 @@ func (x *CheckResponse_Report) String() string {
 func (*CheckResponse_Report) ProtoMessage() {}
 
 func (x *CheckResponse_Report) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[95]
+	mi := &file_api_v1_coppice_proto_msgTypes[96]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -6634,7 +6723,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x06offset\x18\x03 \x01(\x03R\x06offset\x12\x16\n" +
 	"\x06length\x18\x04 \x01(\x03R\x06length\x12\x18\n" +
 	"\aproblem\x18\x05 \x01(\tR\aproblem\x12\x16\n" +
-	"\x06tenant\x18\x06 \x01(\tR\x06tenant\"\xf1\x02\n" +
+	"\x06tenant\x18\x06 \x01(\tR\x06tenant\"\xa5\x03\n" +
 	"\x06Tenant\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05disks\x18\x02 \x01(\x05R\x05disks\x12\x1b\n" +
@@ -6648,7 +6737,9 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x15link_credentials_file\x18\n" +
 	" \x01(\tR\x13linkCredentialsFile\x124\n" +
 	"\x16server_bucket_fallback\x18\x1e \x01(\bR\x14serverBucketFallback\x12\x18\n" +
-	"\awaiting\x18\x1f \x01(\x03R\awaiting\"\xe0\x03\n" +
+	"\awaiting\x18\x1f \x01(\x03R\awaiting\x12\x18\n" +
+	"\acluster\x18  \x01(\tR\acluster\x12\x18\n" +
+	"\aregions\x18! \x03(\tR\aregions\"\x8f\x04\n" +
 	"\x0eTenantSettings\x12 \n" +
 	"\tmax_disks\x18\x01 \x01(\rH\x00R\bmaxDisks\x88\x01\x01\x12\x19\n" +
 	"\x05quota\x18\x02 \x01(\x03H\x01R\x05quota\x88\x01\x01\x12\x1b\n" +
@@ -6658,7 +6749,8 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\fold_key_file\x18\x06 \x01(\tH\x05R\n" +
 	"oldKeyFile\x88\x01\x01\x127\n" +
 	"\x15link_credentials_file\x18\a \x01(\tH\x06R\x13linkCredentialsFile\x88\x01\x01\x129\n" +
-	"\x16server_bucket_fallback\x18\x1e \x01(\bH\aR\x14serverBucketFallback\x88\x01\x01B\f\n" +
+	"\x16server_bucket_fallback\x18\x1e \x01(\bH\aR\x14serverBucketFallback\x88\x01\x01\x12-\n" +
+	"\aregions\x18\x1f \x01(\v2\x13.coppice.v1.RegionsR\aregionsB\f\n" +
 	"\n" +
 	"_max_disksB\b\n" +
 	"\x06_quotaB\t\n" +
@@ -6667,19 +6759,23 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\t_key_fileB\x0f\n" +
 	"\r_old_key_fileB\x18\n" +
 	"\x16_link_credentials_fileB\x19\n" +
-	"\x17_server_bucket_fallback\"a\n" +
+	"\x17_server_bucket_fallback\"\x1f\n" +
+	"\aRegions\x12\x14\n" +
+	"\x05names\x18\x01 \x03(\tR\x05names\"{\n" +
 	"\x13CreateTenantRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x126\n" +
-	"\bsettings\x18\x02 \x01(\v2\x1a.coppice.v1.TenantSettingsR\bsettings\"B\n" +
+	"\bsettings\x18\x02 \x01(\v2\x1a.coppice.v1.TenantSettingsR\bsettings\x12\x18\n" +
+	"\acluster\x18\x03 \x01(\tR\acluster\"B\n" +
 	"\x14CreateTenantResponse\x12*\n" +
 	"\x06tenant\x18\x01 \x01(\v2\x12.coppice.v1.TenantR\x06tenant\"B\n" +
 	"\x12ListTenantsRequest\x12\x14\n" +
 	"\x05limit\x18\x01 \x01(\x05R\x05limit\x12\x16\n" +
-	"\x06cursor\x18\x02 \x01(\tR\x06cursor\"d\n" +
+	"\x06cursor\x18\x02 \x01(\tR\x06cursor\"\x97\x01\n" +
 	"\x13ListTenantsResponse\x12,\n" +
 	"\atenants\x18\x01 \x03(\v2\x12.coppice.v1.TenantR\atenants\x12\x1f\n" +
 	"\vnext_cursor\x18\x02 \x01(\tR\n" +
-	"nextCursor\"^\n" +
+	"nextCursor\x121\n" +
+	"\x14unreachable_clusters\x18\x03 \x03(\tR\x13unreachableClusters\"^\n" +
 	"\x10SetTenantRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x126\n" +
 	"\bsettings\x18\x02 \x01(\v2\x1a.coppice.v1.TenantSettingsR\bsettings\"?\n" +
@@ -6792,7 +6888,7 @@ func file_api_v1_coppice_proto_rawDescGZIP() []byte {
 	return file_api_v1_coppice_proto_rawDescData
 }
 
-var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 96)
+var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 97)
 var file_api_v1_coppice_proto_goTypes = []any{
 	(*Disk)(nil),                       // 0: coppice.v1.Disk
 	(*Schedule)(nil),                   // 1: coppice.v1.Schedule
@@ -6861,78 +6957,79 @@ var file_api_v1_coppice_proto_goTypes = []any{
 	(*Damage)(nil),                     // 64: coppice.v1.Damage
 	(*Tenant)(nil),                     // 65: coppice.v1.Tenant
 	(*TenantSettings)(nil),             // 66: coppice.v1.TenantSettings
-	(*CreateTenantRequest)(nil),        // 67: coppice.v1.CreateTenantRequest
-	(*CreateTenantResponse)(nil),       // 68: coppice.v1.CreateTenantResponse
-	(*ListTenantsRequest)(nil),         // 69: coppice.v1.ListTenantsRequest
-	(*ListTenantsResponse)(nil),        // 70: coppice.v1.ListTenantsResponse
-	(*SetTenantRequest)(nil),           // 71: coppice.v1.SetTenantRequest
-	(*SetTenantResponse)(nil),          // 72: coppice.v1.SetTenantResponse
-	(*RemoveTenantRequest)(nil),        // 73: coppice.v1.RemoveTenantRequest
-	(*RemoveTenantResponse)(nil),       // 74: coppice.v1.RemoveTenantResponse
-	(*Token)(nil),                      // 75: coppice.v1.Token
-	(*CreateTokenRequest)(nil),         // 76: coppice.v1.CreateTokenRequest
-	(*CreateTokenResponse)(nil),        // 77: coppice.v1.CreateTokenResponse
-	(*ListTokensRequest)(nil),          // 78: coppice.v1.ListTokensRequest
-	(*ListTokensResponse)(nil),         // 79: coppice.v1.ListTokensResponse
-	(*RevokeTokenRequest)(nil),         // 80: coppice.v1.RevokeTokenRequest
-	(*RevokeTokenResponse)(nil),        // 81: coppice.v1.RevokeTokenResponse
-	(*SetImageRequest)(nil),            // 82: coppice.v1.SetImageRequest
-	(*SetImageResponse)(nil),           // 83: coppice.v1.SetImageResponse
-	(*ListImagesRequest)(nil),          // 84: coppice.v1.ListImagesRequest
-	(*ListImagesResponse)(nil),         // 85: coppice.v1.ListImagesResponse
-	nil,                                // 86: coppice.v1.Disk.LabelsEntry
-	nil,                                // 87: coppice.v1.Checkpoint.LabelsEntry
-	nil,                                // 88: coppice.v1.CreateDiskRequest.LabelsEntry
-	nil,                                // 89: coppice.v1.UpdateRequest.LabelsEntry
-	(*MeasureSpaceResponse_Entry)(nil), // 90: coppice.v1.MeasureSpaceResponse.Entry
-	(*ExportResponse_Start)(nil),       // 91: coppice.v1.ExportResponse.Start
-	nil,                                // 92: coppice.v1.CreateCheckpointRequest.LabelsEntry
-	nil,                                // 93: coppice.v1.CreateBranchRequest.LabelsEntry
-	(*CheckResponse_Progress)(nil),     // 94: coppice.v1.CheckResponse.Progress
-	(*CheckResponse_Report)(nil),       // 95: coppice.v1.CheckResponse.Report
-	(*timestamppb.Timestamp)(nil),      // 96: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),        // 97: google.protobuf.Duration
-	(*Report)(nil),                     // 98: coppice.v1.Report
-	(*DiffRequest)(nil),                // 99: coppice.v1.DiffRequest
-	(*MergeRequest)(nil),               // 100: coppice.v1.MergeRequest
-	(*WatchRequest)(nil),               // 101: coppice.v1.WatchRequest
-	(*GetHomeRequest)(nil),             // 102: coppice.v1.GetHomeRequest
-	(*BeginTryRequest)(nil),            // 103: coppice.v1.BeginTryRequest
-	(*EndTryRequest)(nil),              // 104: coppice.v1.EndTryRequest
-	(*DiffResponse)(nil),               // 105: coppice.v1.DiffResponse
-	(*MergeResponse)(nil),              // 106: coppice.v1.MergeResponse
-	(*WatchResponse)(nil),              // 107: coppice.v1.WatchResponse
-	(*GetHomeResponse)(nil),            // 108: coppice.v1.GetHomeResponse
-	(*BeginTryResponse)(nil),           // 109: coppice.v1.BeginTryResponse
-	(*EndTryResponse)(nil),             // 110: coppice.v1.EndTryResponse
+	(*Regions)(nil),                    // 67: coppice.v1.Regions
+	(*CreateTenantRequest)(nil),        // 68: coppice.v1.CreateTenantRequest
+	(*CreateTenantResponse)(nil),       // 69: coppice.v1.CreateTenantResponse
+	(*ListTenantsRequest)(nil),         // 70: coppice.v1.ListTenantsRequest
+	(*ListTenantsResponse)(nil),        // 71: coppice.v1.ListTenantsResponse
+	(*SetTenantRequest)(nil),           // 72: coppice.v1.SetTenantRequest
+	(*SetTenantResponse)(nil),          // 73: coppice.v1.SetTenantResponse
+	(*RemoveTenantRequest)(nil),        // 74: coppice.v1.RemoveTenantRequest
+	(*RemoveTenantResponse)(nil),       // 75: coppice.v1.RemoveTenantResponse
+	(*Token)(nil),                      // 76: coppice.v1.Token
+	(*CreateTokenRequest)(nil),         // 77: coppice.v1.CreateTokenRequest
+	(*CreateTokenResponse)(nil),        // 78: coppice.v1.CreateTokenResponse
+	(*ListTokensRequest)(nil),          // 79: coppice.v1.ListTokensRequest
+	(*ListTokensResponse)(nil),         // 80: coppice.v1.ListTokensResponse
+	(*RevokeTokenRequest)(nil),         // 81: coppice.v1.RevokeTokenRequest
+	(*RevokeTokenResponse)(nil),        // 82: coppice.v1.RevokeTokenResponse
+	(*SetImageRequest)(nil),            // 83: coppice.v1.SetImageRequest
+	(*SetImageResponse)(nil),           // 84: coppice.v1.SetImageResponse
+	(*ListImagesRequest)(nil),          // 85: coppice.v1.ListImagesRequest
+	(*ListImagesResponse)(nil),         // 86: coppice.v1.ListImagesResponse
+	nil,                                // 87: coppice.v1.Disk.LabelsEntry
+	nil,                                // 88: coppice.v1.Checkpoint.LabelsEntry
+	nil,                                // 89: coppice.v1.CreateDiskRequest.LabelsEntry
+	nil,                                // 90: coppice.v1.UpdateRequest.LabelsEntry
+	(*MeasureSpaceResponse_Entry)(nil), // 91: coppice.v1.MeasureSpaceResponse.Entry
+	(*ExportResponse_Start)(nil),       // 92: coppice.v1.ExportResponse.Start
+	nil,                                // 93: coppice.v1.CreateCheckpointRequest.LabelsEntry
+	nil,                                // 94: coppice.v1.CreateBranchRequest.LabelsEntry
+	(*CheckResponse_Progress)(nil),     // 95: coppice.v1.CheckResponse.Progress
+	(*CheckResponse_Report)(nil),       // 96: coppice.v1.CheckResponse.Report
+	(*timestamppb.Timestamp)(nil),      // 97: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),        // 98: google.protobuf.Duration
+	(*Report)(nil),                     // 99: coppice.v1.Report
+	(*DiffRequest)(nil),                // 100: coppice.v1.DiffRequest
+	(*MergeRequest)(nil),               // 101: coppice.v1.MergeRequest
+	(*WatchRequest)(nil),               // 102: coppice.v1.WatchRequest
+	(*GetHomeRequest)(nil),             // 103: coppice.v1.GetHomeRequest
+	(*BeginTryRequest)(nil),            // 104: coppice.v1.BeginTryRequest
+	(*EndTryRequest)(nil),              // 105: coppice.v1.EndTryRequest
+	(*DiffResponse)(nil),               // 106: coppice.v1.DiffResponse
+	(*MergeResponse)(nil),              // 107: coppice.v1.MergeResponse
+	(*WatchResponse)(nil),              // 108: coppice.v1.WatchResponse
+	(*GetHomeResponse)(nil),            // 109: coppice.v1.GetHomeResponse
+	(*BeginTryResponse)(nil),           // 110: coppice.v1.BeginTryResponse
+	(*EndTryResponse)(nil),             // 111: coppice.v1.EndTryResponse
 }
 var file_api_v1_coppice_proto_depIdxs = []int32{
-	96,  // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
+	97,  // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
 	5,   // 1: coppice.v1.Disk.sessions:type_name -> coppice.v1.Session
 	2,   // 2: coppice.v1.Disk.link:type_name -> coppice.v1.Link
-	86,  // 3: coppice.v1.Disk.labels:type_name -> coppice.v1.Disk.LabelsEntry
-	96,  // 4: coppice.v1.Disk.expires:type_name -> google.protobuf.Timestamp
+	87,  // 3: coppice.v1.Disk.labels:type_name -> coppice.v1.Disk.LabelsEntry
+	97,  // 4: coppice.v1.Disk.expires:type_name -> google.protobuf.Timestamp
 	1,   // 5: coppice.v1.Disk.schedule:type_name -> coppice.v1.Schedule
-	97,  // 6: coppice.v1.Schedule.every:type_name -> google.protobuf.Duration
-	97,  // 7: coppice.v1.Schedule.keep_for:type_name -> google.protobuf.Duration
-	97,  // 8: coppice.v1.Link.refresh:type_name -> google.protobuf.Duration
+	98,  // 6: coppice.v1.Schedule.every:type_name -> google.protobuf.Duration
+	98,  // 7: coppice.v1.Schedule.keep_for:type_name -> google.protobuf.Duration
+	98,  // 8: coppice.v1.Link.refresh:type_name -> google.protobuf.Duration
 	3,   // 9: coppice.v1.Link.conflicts:type_name -> coppice.v1.Conflict
 	4,   // 10: coppice.v1.Link.skipped:type_name -> coppice.v1.SkippedKey
 	9,   // 11: coppice.v1.Link.owner:type_name -> coppice.v1.Owner
-	96,  // 12: coppice.v1.Conflict.time:type_name -> google.protobuf.Timestamp
-	97,  // 13: coppice.v1.Session.silent:type_name -> google.protobuf.Duration
+	97,  // 12: coppice.v1.Conflict.time:type_name -> google.protobuf.Timestamp
+	98,  // 13: coppice.v1.Session.silent:type_name -> google.protobuf.Duration
 	6,   // 14: coppice.v1.Session.locks:type_name -> coppice.v1.Lock
-	96,  // 15: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
-	87,  // 16: coppice.v1.Checkpoint.labels:type_name -> coppice.v1.Checkpoint.LabelsEntry
-	96,  // 17: coppice.v1.Checkpoint.expires:type_name -> google.protobuf.Timestamp
+	97,  // 15: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
+	88,  // 16: coppice.v1.Checkpoint.labels:type_name -> coppice.v1.Checkpoint.LabelsEntry
+	97,  // 17: coppice.v1.Checkpoint.expires:type_name -> google.protobuf.Timestamp
 	10,  // 18: coppice.v1.CreateDiskRequest.link:type_name -> coppice.v1.LinkOptions
-	88,  // 19: coppice.v1.CreateDiskRequest.labels:type_name -> coppice.v1.CreateDiskRequest.LabelsEntry
-	97,  // 20: coppice.v1.CreateDiskRequest.ttl:type_name -> google.protobuf.Duration
+	89,  // 19: coppice.v1.CreateDiskRequest.labels:type_name -> coppice.v1.CreateDiskRequest.LabelsEntry
+	98,  // 20: coppice.v1.CreateDiskRequest.ttl:type_name -> google.protobuf.Duration
 	9,   // 21: coppice.v1.CreateDiskRequest.owner:type_name -> coppice.v1.Owner
-	97,  // 22: coppice.v1.LinkOptions.refresh:type_name -> google.protobuf.Duration
+	98,  // 22: coppice.v1.LinkOptions.refresh:type_name -> google.protobuf.Duration
 	0,   // 23: coppice.v1.CreateDiskResponse.disk:type_name -> coppice.v1.Disk
 	15,  // 24: coppice.v1.Piece.entry:type_name -> coppice.v1.Entry
-	96,  // 25: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
+	97,  // 25: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
 	16,  // 26: coppice.v1.Entry.xattrs:type_name -> coppice.v1.Xattr
 	8,   // 27: coppice.v1.ImportDiskRequest.disk:type_name -> coppice.v1.CreateDiskRequest
 	14,  // 28: coppice.v1.ImportDiskRequest.piece:type_name -> coppice.v1.Piece
@@ -6940,16 +7037,16 @@ var file_api_v1_coppice_proto_depIdxs = []int32{
 	19,  // 30: coppice.v1.ImportDiskResponse.dropped_acls:type_name -> coppice.v1.DroppedAcl
 	0,   // 31: coppice.v1.ListDisksResponse.disks:type_name -> coppice.v1.Disk
 	0,   // 32: coppice.v1.GetDiskResponse.disk:type_name -> coppice.v1.Disk
-	98,  // 33: coppice.v1.GetDiskResponse.report:type_name -> coppice.v1.Report
-	96,  // 34: coppice.v1.GetDiskResponse.flushed:type_name -> google.protobuf.Timestamp
-	89,  // 35: coppice.v1.UpdateRequest.labels:type_name -> coppice.v1.UpdateRequest.LabelsEntry
-	97,  // 36: coppice.v1.UpdateRequest.ttl:type_name -> google.protobuf.Duration
+	99,  // 33: coppice.v1.GetDiskResponse.report:type_name -> coppice.v1.Report
+	97,  // 34: coppice.v1.GetDiskResponse.flushed:type_name -> google.protobuf.Timestamp
+	90,  // 35: coppice.v1.UpdateRequest.labels:type_name -> coppice.v1.UpdateRequest.LabelsEntry
+	98,  // 36: coppice.v1.UpdateRequest.ttl:type_name -> google.protobuf.Duration
 	1,   // 37: coppice.v1.UpdateRequest.schedule:type_name -> coppice.v1.Schedule
 	0,   // 38: coppice.v1.UpdateResponse.disk:type_name -> coppice.v1.Disk
 	7,   // 39: coppice.v1.UpdateResponse.checkpoint:type_name -> coppice.v1.Checkpoint
 	0,   // 40: coppice.v1.ResizeDiskResponse.disk:type_name -> coppice.v1.Disk
-	96,  // 41: coppice.v1.Deletion.deleted:type_name -> google.protobuf.Timestamp
-	96,  // 42: coppice.v1.Deletion.restorable_until:type_name -> google.protobuf.Timestamp
+	97,  // 41: coppice.v1.Deletion.deleted:type_name -> google.protobuf.Timestamp
+	97,  // 42: coppice.v1.Deletion.restorable_until:type_name -> google.protobuf.Timestamp
 	0,   // 43: coppice.v1.DeletedDisk.disk:type_name -> coppice.v1.Disk
 	30,  // 44: coppice.v1.DeletedDisk.deletion:type_name -> coppice.v1.Deletion
 	7,   // 45: coppice.v1.DeletedCheckpoint.checkpoint:type_name -> coppice.v1.Checkpoint
@@ -6958,16 +7055,16 @@ var file_api_v1_coppice_proto_depIdxs = []int32{
 	32,  // 48: coppice.v1.ListDeletedResponse.checkpoints:type_name -> coppice.v1.DeletedCheckpoint
 	0,   // 49: coppice.v1.RestoreResponse.disk:type_name -> coppice.v1.Disk
 	7,   // 50: coppice.v1.RestoreResponse.checkpoint:type_name -> coppice.v1.Checkpoint
-	97,  // 51: coppice.v1.MeasureSpaceRequest.timeout:type_name -> google.protobuf.Duration
-	90,  // 52: coppice.v1.MeasureSpaceResponse.entries:type_name -> coppice.v1.MeasureSpaceResponse.Entry
-	91,  // 53: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
+	98,  // 51: coppice.v1.MeasureSpaceRequest.timeout:type_name -> google.protobuf.Duration
+	91,  // 52: coppice.v1.MeasureSpaceResponse.entries:type_name -> coppice.v1.MeasureSpaceResponse.Entry
+	92,  // 53: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
 	14,  // 54: coppice.v1.ExportResponse.piece:type_name -> coppice.v1.Piece
-	92,  // 55: coppice.v1.CreateCheckpointRequest.labels:type_name -> coppice.v1.CreateCheckpointRequest.LabelsEntry
-	97,  // 56: coppice.v1.CreateCheckpointRequest.ttl:type_name -> google.protobuf.Duration
+	93,  // 55: coppice.v1.CreateCheckpointRequest.labels:type_name -> coppice.v1.CreateCheckpointRequest.LabelsEntry
+	98,  // 56: coppice.v1.CreateCheckpointRequest.ttl:type_name -> google.protobuf.Duration
 	7,   // 57: coppice.v1.CreateCheckpointResponse.checkpoint:type_name -> coppice.v1.Checkpoint
 	7,   // 58: coppice.v1.ListCheckpointsResponse.checkpoints:type_name -> coppice.v1.Checkpoint
-	93,  // 59: coppice.v1.CreateBranchRequest.labels:type_name -> coppice.v1.CreateBranchRequest.LabelsEntry
-	97,  // 60: coppice.v1.CreateBranchRequest.ttl:type_name -> google.protobuf.Duration
+	94,  // 59: coppice.v1.CreateBranchRequest.labels:type_name -> coppice.v1.CreateBranchRequest.LabelsEntry
+	98,  // 60: coppice.v1.CreateBranchRequest.ttl:type_name -> google.protobuf.Duration
 	0,   // 61: coppice.v1.CreateBranchResponse.disks:type_name -> coppice.v1.Disk
 	7,   // 62: coppice.v1.RollbackResponse.to:type_name -> coppice.v1.Checkpoint
 	7,   // 63: coppice.v1.RollbackResponse.saved:type_name -> coppice.v1.Checkpoint
@@ -6975,104 +7072,105 @@ var file_api_v1_coppice_proto_depIdxs = []int32{
 	51,  // 65: coppice.v1.MountResponse.mount:type_name -> coppice.v1.Mount
 	51,  // 66: coppice.v1.UnmountResponse.mount:type_name -> coppice.v1.Mount
 	51,  // 67: coppice.v1.GetStatusResponse.mounts:type_name -> coppice.v1.Mount
-	96,  // 68: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
-	96,  // 69: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
-	97,  // 70: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
-	94,  // 71: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
-	95,  // 72: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
-	66,  // 73: coppice.v1.CreateTenantRequest.settings:type_name -> coppice.v1.TenantSettings
-	65,  // 74: coppice.v1.CreateTenantResponse.tenant:type_name -> coppice.v1.Tenant
-	65,  // 75: coppice.v1.ListTenantsResponse.tenants:type_name -> coppice.v1.Tenant
-	66,  // 76: coppice.v1.SetTenantRequest.settings:type_name -> coppice.v1.TenantSettings
-	65,  // 77: coppice.v1.SetTenantResponse.tenant:type_name -> coppice.v1.Tenant
-	96,  // 78: coppice.v1.Token.created:type_name -> google.protobuf.Timestamp
-	96,  // 79: coppice.v1.Token.expires:type_name -> google.protobuf.Timestamp
-	97,  // 80: coppice.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	75,  // 81: coppice.v1.CreateTokenResponse.token:type_name -> coppice.v1.Token
-	75,  // 82: coppice.v1.ListTokensResponse.tokens:type_name -> coppice.v1.Token
-	7,   // 83: coppice.v1.ListImagesResponse.images:type_name -> coppice.v1.Checkpoint
-	64,  // 84: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
-	8,   // 85: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
-	17,  // 86: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
-	20,  // 87: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
-	22,  // 88: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
-	26,  // 89: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
-	28,  // 90: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
-	33,  // 91: coppice.v1.DiskService.ListDeleted:input_type -> coppice.v1.ListDeletedRequest
-	35,  // 92: coppice.v1.DiskService.Restore:input_type -> coppice.v1.RestoreRequest
-	37,  // 93: coppice.v1.DiskService.Purge:input_type -> coppice.v1.PurgeRequest
-	41,  // 94: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
-	43,  // 95: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
-	45,  // 96: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
-	47,  // 97: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
-	49,  // 98: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
-	11,  // 99: coppice.v1.DiskService.Refresh:input_type -> coppice.v1.RefreshRequest
-	24,  // 100: coppice.v1.DiskService.Update:input_type -> coppice.v1.UpdateRequest
-	99,  // 101: coppice.v1.DiskService.Diff:input_type -> coppice.v1.DiffRequest
-	100, // 102: coppice.v1.DiskService.Merge:input_type -> coppice.v1.MergeRequest
-	101, // 103: coppice.v1.DiskService.Watch:input_type -> coppice.v1.WatchRequest
-	102, // 104: coppice.v1.DiskService.GetHome:input_type -> coppice.v1.GetHomeRequest
-	39,  // 105: coppice.v1.DiskService.MeasureSpace:input_type -> coppice.v1.MeasureSpaceRequest
-	103, // 106: coppice.v1.DiskService.BeginTry:input_type -> coppice.v1.BeginTryRequest
-	104, // 107: coppice.v1.DiskService.EndTry:input_type -> coppice.v1.EndTryRequest
-	56,  // 108: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
-	52,  // 109: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
-	54,  // 110: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
-	58,  // 111: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
-	60,  // 112: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
-	62,  // 113: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
-	67,  // 114: coppice.v1.AccessService.CreateTenant:input_type -> coppice.v1.CreateTenantRequest
-	69,  // 115: coppice.v1.AccessService.ListTenants:input_type -> coppice.v1.ListTenantsRequest
-	71,  // 116: coppice.v1.AccessService.SetTenant:input_type -> coppice.v1.SetTenantRequest
-	73,  // 117: coppice.v1.AccessService.RemoveTenant:input_type -> coppice.v1.RemoveTenantRequest
-	76,  // 118: coppice.v1.AccessService.CreateToken:input_type -> coppice.v1.CreateTokenRequest
-	78,  // 119: coppice.v1.AccessService.ListTokens:input_type -> coppice.v1.ListTokensRequest
-	80,  // 120: coppice.v1.AccessService.RevokeToken:input_type -> coppice.v1.RevokeTokenRequest
-	82,  // 121: coppice.v1.AccessService.SetImage:input_type -> coppice.v1.SetImageRequest
-	84,  // 122: coppice.v1.AccessService.ListImages:input_type -> coppice.v1.ListImagesRequest
-	13,  // 123: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
-	18,  // 124: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
-	21,  // 125: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
-	23,  // 126: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
-	27,  // 127: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
-	29,  // 128: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
-	34,  // 129: coppice.v1.DiskService.ListDeleted:output_type -> coppice.v1.ListDeletedResponse
-	36,  // 130: coppice.v1.DiskService.Restore:output_type -> coppice.v1.RestoreResponse
-	38,  // 131: coppice.v1.DiskService.Purge:output_type -> coppice.v1.PurgeResponse
-	42,  // 132: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
-	44,  // 133: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
-	46,  // 134: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
-	48,  // 135: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
-	50,  // 136: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
-	12,  // 137: coppice.v1.DiskService.Refresh:output_type -> coppice.v1.RefreshResponse
-	25,  // 138: coppice.v1.DiskService.Update:output_type -> coppice.v1.UpdateResponse
-	105, // 139: coppice.v1.DiskService.Diff:output_type -> coppice.v1.DiffResponse
-	106, // 140: coppice.v1.DiskService.Merge:output_type -> coppice.v1.MergeResponse
-	107, // 141: coppice.v1.DiskService.Watch:output_type -> coppice.v1.WatchResponse
-	108, // 142: coppice.v1.DiskService.GetHome:output_type -> coppice.v1.GetHomeResponse
-	40,  // 143: coppice.v1.DiskService.MeasureSpace:output_type -> coppice.v1.MeasureSpaceResponse
-	109, // 144: coppice.v1.DiskService.BeginTry:output_type -> coppice.v1.BeginTryResponse
-	110, // 145: coppice.v1.DiskService.EndTry:output_type -> coppice.v1.EndTryResponse
-	57,  // 146: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
-	53,  // 147: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
-	55,  // 148: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
-	59,  // 149: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
-	61,  // 150: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
-	63,  // 151: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
-	68,  // 152: coppice.v1.AccessService.CreateTenant:output_type -> coppice.v1.CreateTenantResponse
-	70,  // 153: coppice.v1.AccessService.ListTenants:output_type -> coppice.v1.ListTenantsResponse
-	72,  // 154: coppice.v1.AccessService.SetTenant:output_type -> coppice.v1.SetTenantResponse
-	74,  // 155: coppice.v1.AccessService.RemoveTenant:output_type -> coppice.v1.RemoveTenantResponse
-	77,  // 156: coppice.v1.AccessService.CreateToken:output_type -> coppice.v1.CreateTokenResponse
-	79,  // 157: coppice.v1.AccessService.ListTokens:output_type -> coppice.v1.ListTokensResponse
-	81,  // 158: coppice.v1.AccessService.RevokeToken:output_type -> coppice.v1.RevokeTokenResponse
-	83,  // 159: coppice.v1.AccessService.SetImage:output_type -> coppice.v1.SetImageResponse
-	85,  // 160: coppice.v1.AccessService.ListImages:output_type -> coppice.v1.ListImagesResponse
-	123, // [123:161] is the sub-list for method output_type
-	85,  // [85:123] is the sub-list for method input_type
-	85,  // [85:85] is the sub-list for extension type_name
-	85,  // [85:85] is the sub-list for extension extendee
-	0,   // [0:85] is the sub-list for field type_name
+	97,  // 68: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
+	97,  // 69: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
+	98,  // 70: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
+	95,  // 71: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
+	96,  // 72: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
+	67,  // 73: coppice.v1.TenantSettings.regions:type_name -> coppice.v1.Regions
+	66,  // 74: coppice.v1.CreateTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	65,  // 75: coppice.v1.CreateTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	65,  // 76: coppice.v1.ListTenantsResponse.tenants:type_name -> coppice.v1.Tenant
+	66,  // 77: coppice.v1.SetTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	65,  // 78: coppice.v1.SetTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	97,  // 79: coppice.v1.Token.created:type_name -> google.protobuf.Timestamp
+	97,  // 80: coppice.v1.Token.expires:type_name -> google.protobuf.Timestamp
+	98,  // 81: coppice.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	76,  // 82: coppice.v1.CreateTokenResponse.token:type_name -> coppice.v1.Token
+	76,  // 83: coppice.v1.ListTokensResponse.tokens:type_name -> coppice.v1.Token
+	7,   // 84: coppice.v1.ListImagesResponse.images:type_name -> coppice.v1.Checkpoint
+	64,  // 85: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
+	8,   // 86: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
+	17,  // 87: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
+	20,  // 88: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
+	22,  // 89: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
+	26,  // 90: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
+	28,  // 91: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
+	33,  // 92: coppice.v1.DiskService.ListDeleted:input_type -> coppice.v1.ListDeletedRequest
+	35,  // 93: coppice.v1.DiskService.Restore:input_type -> coppice.v1.RestoreRequest
+	37,  // 94: coppice.v1.DiskService.Purge:input_type -> coppice.v1.PurgeRequest
+	41,  // 95: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
+	43,  // 96: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
+	45,  // 97: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
+	47,  // 98: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
+	49,  // 99: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
+	11,  // 100: coppice.v1.DiskService.Refresh:input_type -> coppice.v1.RefreshRequest
+	24,  // 101: coppice.v1.DiskService.Update:input_type -> coppice.v1.UpdateRequest
+	100, // 102: coppice.v1.DiskService.Diff:input_type -> coppice.v1.DiffRequest
+	101, // 103: coppice.v1.DiskService.Merge:input_type -> coppice.v1.MergeRequest
+	102, // 104: coppice.v1.DiskService.Watch:input_type -> coppice.v1.WatchRequest
+	103, // 105: coppice.v1.DiskService.GetHome:input_type -> coppice.v1.GetHomeRequest
+	39,  // 106: coppice.v1.DiskService.MeasureSpace:input_type -> coppice.v1.MeasureSpaceRequest
+	104, // 107: coppice.v1.DiskService.BeginTry:input_type -> coppice.v1.BeginTryRequest
+	105, // 108: coppice.v1.DiskService.EndTry:input_type -> coppice.v1.EndTryRequest
+	56,  // 109: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
+	52,  // 110: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
+	54,  // 111: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
+	58,  // 112: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
+	60,  // 113: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
+	62,  // 114: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
+	68,  // 115: coppice.v1.AccessService.CreateTenant:input_type -> coppice.v1.CreateTenantRequest
+	70,  // 116: coppice.v1.AccessService.ListTenants:input_type -> coppice.v1.ListTenantsRequest
+	72,  // 117: coppice.v1.AccessService.SetTenant:input_type -> coppice.v1.SetTenantRequest
+	74,  // 118: coppice.v1.AccessService.RemoveTenant:input_type -> coppice.v1.RemoveTenantRequest
+	77,  // 119: coppice.v1.AccessService.CreateToken:input_type -> coppice.v1.CreateTokenRequest
+	79,  // 120: coppice.v1.AccessService.ListTokens:input_type -> coppice.v1.ListTokensRequest
+	81,  // 121: coppice.v1.AccessService.RevokeToken:input_type -> coppice.v1.RevokeTokenRequest
+	83,  // 122: coppice.v1.AccessService.SetImage:input_type -> coppice.v1.SetImageRequest
+	85,  // 123: coppice.v1.AccessService.ListImages:input_type -> coppice.v1.ListImagesRequest
+	13,  // 124: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
+	18,  // 125: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
+	21,  // 126: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
+	23,  // 127: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
+	27,  // 128: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
+	29,  // 129: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
+	34,  // 130: coppice.v1.DiskService.ListDeleted:output_type -> coppice.v1.ListDeletedResponse
+	36,  // 131: coppice.v1.DiskService.Restore:output_type -> coppice.v1.RestoreResponse
+	38,  // 132: coppice.v1.DiskService.Purge:output_type -> coppice.v1.PurgeResponse
+	42,  // 133: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
+	44,  // 134: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
+	46,  // 135: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
+	48,  // 136: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
+	50,  // 137: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
+	12,  // 138: coppice.v1.DiskService.Refresh:output_type -> coppice.v1.RefreshResponse
+	25,  // 139: coppice.v1.DiskService.Update:output_type -> coppice.v1.UpdateResponse
+	106, // 140: coppice.v1.DiskService.Diff:output_type -> coppice.v1.DiffResponse
+	107, // 141: coppice.v1.DiskService.Merge:output_type -> coppice.v1.MergeResponse
+	108, // 142: coppice.v1.DiskService.Watch:output_type -> coppice.v1.WatchResponse
+	109, // 143: coppice.v1.DiskService.GetHome:output_type -> coppice.v1.GetHomeResponse
+	40,  // 144: coppice.v1.DiskService.MeasureSpace:output_type -> coppice.v1.MeasureSpaceResponse
+	110, // 145: coppice.v1.DiskService.BeginTry:output_type -> coppice.v1.BeginTryResponse
+	111, // 146: coppice.v1.DiskService.EndTry:output_type -> coppice.v1.EndTryResponse
+	57,  // 147: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
+	53,  // 148: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
+	55,  // 149: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
+	59,  // 150: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
+	61,  // 151: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
+	63,  // 152: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
+	69,  // 153: coppice.v1.AccessService.CreateTenant:output_type -> coppice.v1.CreateTenantResponse
+	71,  // 154: coppice.v1.AccessService.ListTenants:output_type -> coppice.v1.ListTenantsResponse
+	73,  // 155: coppice.v1.AccessService.SetTenant:output_type -> coppice.v1.SetTenantResponse
+	75,  // 156: coppice.v1.AccessService.RemoveTenant:output_type -> coppice.v1.RemoveTenantResponse
+	78,  // 157: coppice.v1.AccessService.CreateToken:output_type -> coppice.v1.CreateTokenResponse
+	80,  // 158: coppice.v1.AccessService.ListTokens:output_type -> coppice.v1.ListTokensResponse
+	82,  // 159: coppice.v1.AccessService.RevokeToken:output_type -> coppice.v1.RevokeTokenResponse
+	84,  // 160: coppice.v1.AccessService.SetImage:output_type -> coppice.v1.SetImageResponse
+	86,  // 161: coppice.v1.AccessService.ListImages:output_type -> coppice.v1.ListImagesResponse
+	124, // [124:162] is the sub-list for method output_type
+	86,  // [86:124] is the sub-list for method input_type
+	86,  // [86:86] is the sub-list for extension type_name
+	86,  // [86:86] is the sub-list for extension extendee
+	0,   // [0:86] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_coppice_proto_init() }
@@ -7104,14 +7202,14 @@ func file_api_v1_coppice_proto_init() {
 		(*CheckResponse_Report_)(nil),
 	}
 	file_api_v1_coppice_proto_msgTypes[66].OneofWrappers = []any{}
-	file_api_v1_coppice_proto_msgTypes[76].OneofWrappers = []any{}
+	file_api_v1_coppice_proto_msgTypes[77].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_coppice_proto_rawDesc), len(file_api_v1_coppice_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   96,
+			NumMessages:   97,
 			NumExtensions: 0,
 			NumServices:   3,
 		},

@@ -163,6 +163,9 @@ type tenant struct {
 	LinkCredentialsFile  string `json:"link_credentials_file"`
 	ServerBucketFallback bool   `json:"server_bucket_fallback"`
 	Waiting              int64  `json:"waiting"`
+
+	Cluster string   `json:"cluster,omitempty"`
+	Regions []string `json:"regions,omitempty"`
 }
 
 func tenantOf(t *coppicev1.Tenant) tenant {
@@ -179,6 +182,8 @@ func tenantOf(t *coppicev1.Tenant) tenant {
 		LinkCredentialsFile:  t.GetLinkCredentialsFile(),
 		ServerBucketFallback: t.GetServerBucketFallback(),
 		Waiting:              t.GetWaiting(),
+		Cluster:              t.GetCluster(),
+		Regions:              t.GetRegions(),
 	}
 }
 

@@ -68,7 +68,8 @@ A REF is DISK or DISK@CHECKPOINT. Names are 1 to 63 of a-z, 0-9 and '-'. Sizes a
 			root.AddCommand(cmd)
 		}
 	}
-	group("Server", a.serve(), a.status(), a.flush(), a.gc(), a.check(), a.doctor(), a.bench(), a.cluster())
+	group("Server", a.serve(), a.status(), a.flush(), a.gc(), a.check(), a.doctor(), a.bench(), a.cluster(),
+		a.fleet())
 	group("Disks", a.create(), a.ls(), a.du(), a.mount(), a.unmount(), a.refresh(), a.resize(), a.set(), a.export(),
 		a.rm(), a.restore())
 	group("Devices", a.attach(), a.detach(), a.attachments(), a.daemon())
@@ -141,7 +142,7 @@ func (a *app) configure(cmd *cobra.Command) (err error) {
 	// An unset variable in a script must not mean no key, no token, or another tenant or server.
 	for _, name := range []string{
 		"server", "token", "tenant", "ca", "bucket", "key-file", "old-key-file", "tls-cert", "tls-key",
-		"metrics-token-file", "jailer",
+		"metrics-token-file", "jailer", "cluster",
 	} {
 		if f := cmd.Flags().Lookup(name); f != nil && f.Changed && strings.TrimSpace(f.Value.String()) == "" {
 			return fmt.Errorf("--%s is empty", name)

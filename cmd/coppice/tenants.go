@@ -1,6 +1,8 @@
 package main
 
 import (
+	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -19,7 +21,7 @@ func (a *app) tenant() *cobra.Command {
 		Long: `A tenant has its own disk names and tokens, and cannot reach another tenant's. The tenant
 "default" always exists. An administrator runs any other command in a tenant with --tenant.`,
 		Example: "  coppice tenant create acme --quota 100GiB\n  coppice --tenant acme token create",
-	}, a.tenantCreate(), a.tenantList(), a.tenantSet(), a.tenantRemove())
+	}, a.tenantCreate(), a.tenantList(), a.tenantSet(), a.tenantMove(), a.tenantRemove())
 }
 
 // settingsFlags adds the flags for a tenant's settings to a command. The function that it returns collects those that
@@ -39,7 +41,12 @@ func (a *app) settingsFlags(cmd *cobra.Command) func() (*coppicev1.TenantSetting
 		"while that bucket is down, let its data wait in the server's bucket, and not on the server's disk")
 	flags.String("link-credentials-file", "",
 		"the `file` on the server with the credentials for its linked disks, if not its bucket's")
+	regions := flags.StringSlice("region", nil,
+		"keep it only on a fleet's clusters in this `region`; repeat it for several, or pass \"\" for any")
 	return func() (*coppicev1.TenantSettings, error) {
+		if flags.Changed("region") {
+			s.Regions = &coppicev1.Regions{Names: *regions}
+		}
 		if flags.Changed("quota") {
 			s.Quota = new(int64(quota))
 		}
@@ -78,15 +85,18 @@ func (a *app) tenantCreate() *cobra.Command {
 		Short: "Make a tenant",
 		Example: `  coppice tenant create acme --quota 100GiB
   coppice tenant create eu --bucket 's3://eu-data/coppice?region=eu-west-1' \
-    --credentials-file eu.env --key-file eu.key`}
+    --credentials-file eu.env --key-file eu.key
+  coppice tenant create paris --region eu-west`}
 	given := a.settingsFlags(cmd)
+	cluster := cmd.Flags().String("cluster", "",
+		"make it on the fleet's cluster of this `name`, and not on the least loaded")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		settings, err := given()
 		if err != nil {
 			return err
 		}
 		response, err := a.client.CreateTenant(cmd.Context(),
-			&coppicev1.CreateTenantRequest{Name: args[0], Settings: settings})
+			&coppicev1.CreateTenantRequest{Name: args[0], Settings: settings, Cluster: *cluster})
 		if err != nil {
 			return err
 		}
@@ -97,7 +107,7 @@ func (a *app) tenantCreate() *cobra.Command {
 
 func (a *app) tenantSet() *cobra.Command {
 	cmd := &cobra.Command{
-		Use: "set NAME", Short: "Change a tenant's limits, credentials or key",
+		Use: "set NAME", Short: "Change a tenant's limits, regions, credentials or key",
 		Example: "  coppice tenant set acme --quota 1TiB --max-disks 0\n  coppice tenant set eu --key-file new.key",
 	}
 	given := a.settingsFlags(cmd)
@@ -121,7 +131,7 @@ func (a *app) tenantSet() *cobra.Command {
 
 func (a *app) printTenant(t *coppicev1.Tenant, verb string) error {
 	return a.print(tenantOf(t), func(p page) {
-		p.linef("%s tenant %s.", verb, t.GetName())
+		p.linef("%s tenant %s%s.", verb, t.GetName(), either(t.GetCluster() == "", "", " on cluster "+t.GetCluster()))
 		printFault(p, t.GetFault())
 	})
 }
@@ -135,27 +145,33 @@ func (a *app) tenantList() *cobra.Command {
 				return err
 			}
 			list := result.List(response.GetTenants(), tenantOf)
-			return a.print(map[string]any{"tenants": list}, func(p page) {
-				p.row("NAME", "DISKS", "MAX DISKS", "USED", "QUOTA", "BUCKET", "FALLBACK", "WAITING")
-				for _, t := range list {
-					limit, quota, waiting := "-", "-", "-"
-					if t.MaxDisks > 0 {
-						limit = strconv.Itoa(int(t.MaxDisks))
-					}
-					if t.Quota > 0 {
-						quota = bytesText(t.Quota)
-					}
-					if t.Waiting > 0 {
-						waiting = bytesText(t.Waiting)
-					}
-					p.row(t.Name, t.Disks, limit, bytesText(t.Used), quota, orDash(t.Bucket), fallbackText(t), waiting)
-				}
-				for _, t := range list {
-					printFault(p, t.Fault)
-				}
-			})
+			for _, cluster := range response.GetUnreachableClusters() {
+				warn(fmt.Errorf("the tenants of cluster %s, which did not answer", cluster))
+			}
+			return a.print(map[string]any{"tenants": list}, func(p page) { printTenants(p, list) })
 		},
 	})
+}
+
+func printTenants(p page, tenants []tenant) {
+	columns := []any{
+		"NAME", "DISKS", "MAX DISKS", "USED", "QUOTA", "BUCKET", "FALLBACK", "WAITING", "CLUSTER", "REGIONS",
+	}
+	if !slices.ContainsFunc(tenants, func(t tenant) bool { return t.Cluster != "" || len(t.Regions) > 0 }) {
+		columns = columns[:len(columns)-2]
+	}
+	p.row(columns...)
+	for _, t := range tenants {
+		cells := []any{
+			t.Name, t.Disks, either(t.MaxDisks > 0, strconv.Itoa(int(t.MaxDisks)), "-"), bytesText(t.Used),
+			either(t.Quota > 0, bytesText(t.Quota), "-"), orDash(t.Bucket), fallbackText(t),
+			either(t.Waiting > 0, bytesText(t.Waiting), "-"), orDash(t.Cluster), orDash(strings.Join(t.Regions, ",")),
+		}
+		p.row(cells[:len(columns)]...)
+	}
+	for _, t := range tenants {
+		printFault(p, t.Fault)
+	}
 }
 
 // fallbackText says whether a tenant's data may wait in the server's bucket for its own.

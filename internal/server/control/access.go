@@ -12,12 +12,16 @@ import (
 
 type accessService struct{ node Node }
 
-func tenantOptions(s *coppicev1.TenantSettings) (opts engine.TenantOptions) {
+// TenantOptions converts the settings of a request.
+func TenantOptions(s *coppicev1.TenantSettings) (opts engine.TenantOptions) {
 	if s == nil {
 		return opts
 	}
 	if s.MaxDisks != nil {
 		opts.MaxDisks = new(int(s.GetMaxDisks()))
+	}
+	if s.GetRegions() != nil {
+		opts.Regions = new(s.GetRegions().GetNames())
 	}
 	opts.Quota, opts.BucketURL, opts.CredentialsFile = s.Quota, s.Bucket, s.CredentialsFile
 	opts.KeyFile, opts.OldKeyFile = s.KeyFile, s.OldKeyFile
@@ -28,31 +32,43 @@ func tenantOptions(s *coppicev1.TenantSettings) (opts engine.TenantOptions) {
 func (accessService) CreateTenant(
 	ctx context.Context, r *coppicev1.CreateTenantRequest,
 ) (*coppicev1.CreateTenantResponse, error) {
-	tenant, err := caller(ctx).CreateTenant(ctx, r.GetName(), tenantOptions(r.GetSettings()))
-	return &coppicev1.CreateTenantResponse{Tenant: tenantMessage(tenant)}, err
+	if fleetOf(ctx) != nil || r.GetCluster() != "" {
+		return changeFleet(ctx, "create tenant in fleet", r.GetName(), Fleet.CreateTenant, r)
+	}
+	tenant, err := caller(ctx).CreateTenant(ctx, r.GetName(), TenantOptions(r.GetSettings()))
+	return &coppicev1.CreateTenantResponse{Tenant: TenantMessage(tenant)}, err
 }
 
 func (accessService) SetTenant(
 	ctx context.Context, r *coppicev1.SetTenantRequest,
 ) (*coppicev1.SetTenantResponse, error) {
-	tenant, err := caller(ctx).SetTenant(ctx, r.GetName(), tenantOptions(r.GetSettings()))
-	return &coppicev1.SetTenantResponse{Tenant: tenantMessage(tenant)}, err
+	if fleetOf(ctx) != nil {
+		return changeFleet(ctx, "set tenant in fleet", r.GetName(), Fleet.SetTenant, r)
+	}
+	tenant, err := caller(ctx).SetTenant(ctx, r.GetName(), TenantOptions(r.GetSettings()))
+	return &coppicev1.SetTenantResponse{Tenant: TenantMessage(tenant)}, err
 }
 
 func (accessService) ListTenants(
 	ctx context.Context, r *coppicev1.ListTenantsRequest,
 ) (*coppicev1.ListTenantsResponse, error) {
+	if fleetOf(ctx) != nil {
+		return askFleet(ctx, "list tenants", Fleet.ListTenants, r)
+	}
 	tenants, err := caller(ctx).Tenants(ctx)
 	if err != nil {
 		return nil, err
 	}
 	tenants, next, err := rpc.Page(tenants, r, func(t engine.Tenant) string { return t.Name })
-	return &coppicev1.ListTenantsResponse{Tenants: messages(tenants, tenantMessage), NextCursor: next}, err
+	return &coppicev1.ListTenantsResponse{Tenants: messages(tenants, TenantMessage), NextCursor: next}, err
 }
 
 func (s accessService) RemoveTenant(
 	ctx context.Context, r *coppicev1.RemoveTenantRequest,
 ) (*coppicev1.RemoveTenantResponse, error) {
+	if fleetOf(ctx) != nil {
+		return changeFleet(ctx, "remove tenant from fleet", r.GetName(), Fleet.RemoveTenant, r)
+	}
 	return &coppicev1.RemoveTenantResponse{}, s.node.Removing(r.GetName(), engine.Ref{}, func() error {
 		return caller(ctx).RemoveTenant(ctx, r.GetName(), engine.RemoveOptions{Force: r.GetForce()})
 	})
@@ -107,6 +123,9 @@ func (accessService) SetImage(ctx context.Context, r *coppicev1.SetImageRequest)
 	if err != nil {
 		return nil, err
 	}
+	if fleetOf(ctx) != nil && caller(ctx).Tenant() == engine.DefaultTenant {
+		return changeFleet(ctx, "set image in fleet", r.GetRef(), Fleet.SetImage, r)
+	}
 	return &coppicev1.SetImageResponse{}, caller(ctx).Share(ctx, ref, r.GetShared())
 }
 
@@ -117,6 +136,7 @@ func (accessService) ListImages(
 	if err != nil {
 		return nil, err
 	}
+	images = withOtherImages(ctx, images)
 	images, next, err := rpc.Page(images, r, checkpointKey)
 	return &coppicev1.ListImagesResponse{Images: messages(images, checkpointMessage), NextCursor: next}, err
 }

@@ -55,6 +55,7 @@ func services(node Node) http.Handler {
 	mux.Handle(coppicev1.NewFileServiceHandler(fileService{}, options))
 	mux.Handle(coppicev1.NewClusterServiceHandler(clusterService{}, options))
 	mux.Handle(coppicev1.NewAccessServiceHandler(accessService{node}, options))
+	mux.Handle(coppicev1.NewFleetServiceHandler(fleetService{}, options))
 	mux.HandleFunc("GET "+coppicev1.MountPath, serveMount)
 	return mux
 }

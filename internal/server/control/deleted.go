@@ -21,6 +21,7 @@ func (s diskService) Remove(ctx context.Context, r *coppicev1.RemoveRequest) (*c
 	}
 	// The store's format never goes down, so what the response promises still holds at the removal.
 	response := removeResponse(ctx, r)
+	defer watchImages(ctx)()
 	opts := engine.RemoveOptions{Force: r.GetForce(), Purge: r.GetPurge(), NoWait: r.GetNoWait()}
 	return response, caller(ctx).RemoveWithin(ctx, ref, opts, func(remove func() error) error {
 		return whenFree(func() error { return s.node.Removing(caller(ctx).Tenant(), ref, remove) })

@@ -182,6 +182,12 @@ func (s diskService) CreateBranch(
 	}
 	opts := engine.BranchOptions{Image: r.GetImage(), Labels: r.GetLabels(), TTL: r.GetTtl().AsDuration()}
 	disks, err := caller(ctx).BranchWith(ctx, source, opts, names...)
+	if f := fleetOf(ctx); f != nil && opts.Image && errors.Is(err, engine.ErrNotFound) {
+		if err := f.FetchImage(ctx, source); err != nil {
+			return nil, err
+		}
+		disks, err = caller(ctx).BranchWith(ctx, source, opts, names...)
+	}
 	return &coppicev1.CreateBranchResponse{Disks: messages(disks, diskMessage)}, err
 }
 

@@ -155,7 +155,8 @@ func damageMessage(d engine.Damage) *coppicev1.Damage {
 	}
 }
 
-func tenantMessage(t engine.Tenant) *coppicev1.Tenant {
+// TenantMessage describes a tenant as the API does.
+func TenantMessage(t engine.Tenant) *coppicev1.Tenant {
 	return &coppicev1.Tenant{
 		Name:                 t.Name,
 		Disks:                int32(t.Disks),
@@ -169,6 +170,7 @@ func tenantMessage(t engine.Tenant) *coppicev1.Tenant {
 		LinkCredentialsFile:  t.LinkCredentialsFile,
 		ServerBucketFallback: t.ServerBucketFallback,
 		Waiting:              t.Waiting,
+		Regions:              t.Regions,
 	}
 }
 

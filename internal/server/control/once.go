@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"time"
 
 	"connectrpc.com/connect"
 	"google.golang.org/protobuf/proto"
@@ -14,6 +15,19 @@ import (
 )
 
 const maxRequestID = 128
+
+type requestIDKey struct{}
+
+type requestID struct {
+	id  string
+	age time.Duration
+}
+
+// RequestID returns what a handler's request is given to engine.Access.Once, or no id if it has none.
+func RequestID(ctx context.Context) (id string, age time.Duration) {
+	r, _ := ctx.Value(requestIDKey{}).(requestID)
+	return r.id, r.age
+}
 
 // deduplicate keeps a request with an id from taking effect twice. Two requests count as the same only if their ids,
 // procedures and bodies all match.
@@ -35,11 +49,11 @@ func deduplicate(next connect.UnaryFunc) connect.UnaryFunc {
 		if err != nil {
 			return nil, err
 		}
-		receipt, err := caller(ctx).Once(ctx, fmt.Sprintf("%q %s %s", id, request.Spec().Procedure, body), age,
-			func(ctx context.Context) (err error) {
-				response, err = next(ctx, request)
-				return err
-			})
+		key := requestID{fmt.Sprintf("%q %s %s", id, request.Spec().Procedure, body), age}
+		receipt, err := caller(ctx).Once(ctx, key.id, key.age, func(ctx context.Context) (err error) {
+			response, err = next(context.WithValue(ctx, requestIDKey{}, key), request)
+			return err
+		})
 		if receipt == nil || err != nil {
 			return response, err
 		}
@@ -61,7 +75,7 @@ func mayWithdrawAccess(request any) bool {
 	case *coppicev1.SetImageRequest:
 		return !r.GetShared()
 	case *coppicev1.SetTenantRequest:
-		return tenantOptions(r.GetSettings()).LinkCredentialsFile != nil
+		return TenantOptions(r.GetSettings()).LinkCredentialsFile != nil
 	case *coppicev1.RemoveRequest: // It may have ended a token or an image.
 		return true
 	}
@@ -105,9 +119,9 @@ func responseFromReceipt(ctx context.Context, request any, receipt *engine.Recei
 		response, err := diskService{}.EndTry(ctx, r)
 		return connect.NewResponse(response), err
 	case *coppicev1.CreateTenantRequest:
-		return connect.NewResponse(&coppicev1.CreateTenantResponse{Tenant: tenantMessage(receipt.Tenant)}), nil
+		return connect.NewResponse(&coppicev1.CreateTenantResponse{Tenant: TenantMessage(receipt.Tenant)}), nil
 	case *coppicev1.SetTenantRequest:
-		return connect.NewResponse(&coppicev1.SetTenantResponse{Tenant: tenantMessage(receipt.Tenant)}), nil
+		return connect.NewResponse(&coppicev1.SetTenantResponse{Tenant: TenantMessage(receipt.Tenant)}), nil
 	case *coppicev1.RemoveTenantRequest:
 		return connect.NewResponse(&coppicev1.RemoveTenantResponse{}), nil
 	case *coppicev1.CreateTokenRequest:

@@ -358,6 +358,12 @@ var routes = func() map[string]route {
 		{same, "ClusterService/AddNode", `{"name": "d", "address": "127.0.0.1:1"}`},
 		{same, "ClusterService/RemoveNode", `{"name": "a"}`},
 		{same, "ClusterService/TransferLead", `{}`},
+		{same, "FleetService/GetFleet", `{}`},
+		{same, "FleetService/AddCluster", `{"name": "b"}`},
+		{same, "FleetService/RemoveCluster", `{"name": "b"}`},
+		{same, "FleetService/MoveTenant", `{"tenant": "victim", "cluster": "b"}`},
+		{same, "FleetService/GetMove", `{"tenant": "victim"}`},
+		{same, "FleetService/AbandonMove", `{"tenant": "victim"}`},
 		{
 			same, "SandboxService/CreateSandbox",
 			`{"name": "new-box", "source": "secret@hidden", "settings": {"runtime": "qemu"}, "end": true}`,
