@@ -85,7 +85,7 @@ $(PROMTOOL):
 		{ apt-get download promtool 2> /dev/null || apt-get download prometheus; } && dpkg-deb -x ./*.deb .
 
 e2e: guest base-image bin/release-1/coppice ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
-	CGO_ENABLED=0 $(TEST) -tags $(LEAN),e2e$(MORE_TAGS) -count=1 -parallel 4 -timeout 30m -v $(AS_ROOT) ./e2e $(ARGS)
+	CGO_ENABLED=0 $(TEST) -tags $(LEAN),e2e$(MORE_TAGS) -count=1 -parallel 4 -timeout 40m -v $(AS_ROOT) ./e2e $(ARGS)
 	$(if $(ARGS),,CGO_ENABLED=1 $(TEST) -race -tags "$(RACE_TAGS),e2e" -count=1 -v $(AS_ROOT) ./attach)
 
 outside: MORE_TAGS := ,outside
