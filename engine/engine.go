@@ -26,6 +26,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/links"
 	"github.com/coppicefs/coppice/engine/internal/objects"
 	"github.com/coppicefs/coppice/engine/internal/push"
+	"github.com/coppicefs/coppice/engine/internal/standing"
 	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/engine/internal/volume"
 	"github.com/coppicefs/coppice/internal/project"
@@ -41,6 +42,7 @@ type Engine struct {
 	history      *history.History
 	objects      *objects.Service
 	push         *push.Service
+	standing     *standing.Table
 	defragmenter *volume.Defragmenter
 	leadership   *cluster.Leadership // nil on a single server
 	refusals     *refusalLimiter
@@ -132,6 +134,9 @@ func (e *Engine) startBackground() {
 	e.catalog.Links.Start()
 	e.store.Lifetime().Go(e.defragmenter.Run)
 	e.store.Lifetime().Go(e.expireObjects)
+	if e.opts.DialReceiver != nil {
+		e.standing.Start()
+	}
 }
 
 // newEngine makes the engine's parts, and connects them.
@@ -151,7 +156,8 @@ func newEngine(s *store.Store, o Options, leadership *cluster.Leadership) *Engin
 		KeepAutomatic: o.KeepAutomatic, ComparisonBytes: o.Memory / 4, Advisor: project.Advisor{},
 	})
 	e.push = push.New(push.Config{Store: s, Catalog: c, History: e.history, IndexBytes: o.Memory / 8})
-	c.Watcher = e.history.Watcher()
+	e.standing = e.newStandingCopies()
+	c.Watchers = []catalog.Watcher{e.history.Watcher(), e.standing}
 	c.Registry = auth.NewRegistry(auth.Config{Store: s, Reclaimer: c, Now: o.now, Log: o.Log})
 	c.Volumes = volume.NewGroup(volume.Config{
 		Store: s, Catalog: c, Now: o.now, Log: o.Log, ReadOnly: o.ReadOnly,

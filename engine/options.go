@@ -76,11 +76,15 @@ type Options struct {
 	// OpenOrigin opens a linked disk's bucket, and makes no request. What it returns should retry by itself,
 	// and the engine closes it. Without it, no disk can be linked.
 	OpenOrigin func(LinkedBucket) (backends.Origin, error)
+	// DialReceiver returns a connection on which another server takes a push. Without it, no standing copy runs.
+	DialReceiver func(context.Context, Receiver) (io.ReadWriteCloser, error)
 	// KeepAutomatic is how long a checkpoint that nobody asked for is kept. The default is DefaultKeepAutomatic.
 	// Negative is for ever.
 	KeepAutomatic time.Duration
 	// StatusFile returns what a mount shows as status.json in its DotDir. Without it, there is no such file.
 	StatusFile func(ctx context.Context, a *Access, disk string) ([]byte, error)
+
+	dir string // the data directory
 
 	// Tests replace these.
 	locate       func(path string) *record.Location
@@ -130,7 +134,7 @@ func (o *Options) defaultCacheSize(dir string) int64 {
 }
 
 func (o *Options) fillDefaults(dir string) error {
-	o.fs = cmp.Or(o.fs, vfs.Default)
+	o.dir, o.fs = dir, cmp.Or(o.fs, vfs.Default)
 	o.Memory = cmp.Or(o.Memory, DefaultMemory)
 	if o.CacheSize == 0 {
 		o.CacheSize = o.defaultCacheSize(dir)

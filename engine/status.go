@@ -55,6 +55,7 @@ type Status struct {
 	// WriteBackDelay is how long the oldest has waited. Each is from write-back's last pass, a second or so ago.
 	PendingWriteBack int64
 	WriteBackDelay   time.Duration
+	StandingCopies   StandingCopyTotals
 }
 
 // Status describes the whole store to an administrator. Anyone else learns of their own disks, Quota,
@@ -70,6 +71,7 @@ func (a *Access) Status(ctx context.Context) (s Status, err error) {
 		s, linkedDisks = e.storeStatus(), e.catalog.Links.Disks
 	}
 	s.Disks, s.Checkpoints, s.LogicalBytes = e.catalog.Tally(a.caller)
+	s.StandingCopies = e.standing.Totals(a.caller)
 	s.Quota, s.Used = tenant.Settings().GetQuota(), tenant.Used()
 	s.ReadOnly, s.HostOnly, s.Flushed = a.ReadOnly(), e.store.InFolder() && tenant.Bucket == nil, a.flushedTime()
 	s.Fault = cmp.Or(s.Fault, a.tenantFault(), firstLinkFault(linkedDisks()))

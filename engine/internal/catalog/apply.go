@@ -127,7 +127,9 @@ func (c *Catalog) set(info *record.Entry) error {
 		c.dropName(e)
 	}
 	e.SetInfo(info)
-	c.Watcher.Changed(e, was)
+	for _, w := range c.Watchers {
+		w.Changed(e, was)
+	}
 	c.purgeOrder.update(was, info)
 	c.noteDeletion(e, was)
 	if hasName(info) && !info.IsDeleted() {
@@ -235,7 +237,9 @@ func (c *Catalog) retire(e *Entry) {
 	if disk := c.DiskOf(e); disk != nil {
 		disk.ForgetCheckpoint(e.Volume)
 	}
-	c.Watcher.Retired(e)
+	for _, w := range c.Watchers {
+		w.Retired(e)
+	}
 	c.Links.Retire(e.Volume)
 }
 

@@ -53,7 +53,7 @@ type Parts struct {
 	Volumes  *volume.Group
 	Leases   *lease.Manager
 	Links    *links.Table
-	Watcher  Watcher
+	Watchers []Watcher
 }
 
 // Watcher is told of changes to disks and checkpoints, as their ops are applied. It must not call the catalog.

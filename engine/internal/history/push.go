@@ -31,12 +31,16 @@ func (h *History) CheckpointToPush(
 		return head, nil
 	}
 	err = c.ChangeCheckpoints(ctx, caller, journal.Metadata, disk, func(ch *catalog.Change) error {
+		ch.Privileged = false // The operator pushes every tenant's standing copies.
 		info := h.addAutomaticIfChanged(ch, disk, "push-", "for a push")
 		ch.After = func() { head = c.Entry(info.GetId()) }
 		return nil
 	})
 	return head, err
 }
+
+// PushBaseName returns the name by which a checkpoint's push_bases list a receiver. It is never empty.
+func PushBaseName(receiver string) string { return "to " + receiver }
 
 // The rest of these need the catalog locked.
 

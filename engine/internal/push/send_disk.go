@@ -80,7 +80,7 @@ func (s *Service) findHead(
 func (s *Service) keepBase(ctx context.Context, caller *auth.Caller, head *catalog.Entry, receiver string) error {
 	request := catalog.Request{Right: auth.MayWrite, Priority: journal.Freeing}
 	return s.Catalog.Change(ctx, caller, request, func(ch *catalog.Change) error {
-		receiver := "to " + receiver // The empty name has another meaning.
+		receiver := history.PushBaseName(receiver)
 		if !head.Removed() && !slices.Contains(head.Info().GetPushBases(), receiver) {
 			history.MovePushBase(s.Catalog.DiskOf(head), ch.Edit(head), receiver, ch.Edit)
 		}

@@ -1829,7 +1829,7 @@ type StandingCopy struct {
 	// The disk's name at the receiver.
 	As         string `protobuf:"bytes,2,opt,name=as,proto3" json:"as,omitempty"`
 	EveryNanos int64  `protobuf:"varint,3,opt,name=every_nanos,json=everyNanos,proto3" json:"every_nanos,omitempty"`
-	// These are paths on the server's host.
+	// These are absolute paths on the server's host, or the names of files in its data directory's push-tokens.
 	TokenFile string `protobuf:"bytes,4,opt,name=token_file,json=tokenFile,proto3" json:"token_file,omitempty"`
 	CaFile    string `protobuf:"bytes,5,opt,name=ca_file,json=caFile,proto3" json:"ca_file,omitempty"`
 	Insecure  bool   `protobuf:"varint,6,opt,name=insecure,proto3" json:"insecure,omitempty"`
@@ -1837,7 +1837,9 @@ type StandingCopy struct {
 	CopiedUnixNano  int64 `protobuf:"varint,7,opt,name=copied_unix_nano,json=copiedUnixNano,proto3" json:"copied_unix_nano,omitempty"`
 	CreatedUnixNano int64 `protobuf:"varint,8,opt,name=created_unix_nano,json=createdUnixNano,proto3" json:"created_unix_nano,omitempty"`
 	// The tenant at the receiver, if it is not the token's own.
-	Tenant        string `protobuf:"bytes,9,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Tenant string `protobuf:"bytes,9,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// An administrator made it, so the receiver's address need not be public.
+	AllowPrivate  bool `protobuf:"varint,10,opt,name=allow_private,json=allowPrivate,proto3" json:"allow_private,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1933,6 +1935,13 @@ func (x *StandingCopy) GetTenant() string {
 		return x.Tenant
 	}
 	return ""
+}
+
+func (x *StandingCopy) GetAllowPrivate() bool {
+	if x != nil {
+		return x.AllowPrivate
+	}
+	return false
 }
 
 // Schedule asks for periodic checkpoints.
@@ -3567,7 +3576,7 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x04base\x18\x02 \x01(\fR\x04base\x12\x1f\n" +
 	"\vsnapshot_of\x18\x03 \x01(\x04R\n" +
 	"snapshotOf\x12-\n" +
-	"\x06sealed\x18\x04 \x01(\v2\x15.coppice.record.StateR\x06sealed\"\x93\x02\n" +
+	"\x06sealed\x18\x04 \x01(\v2\x15.coppice.record.StateR\x06sealed\"\xb8\x02\n" +
 	"\fStandingCopy\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x12\x0e\n" +
 	"\x02as\x18\x02 \x01(\tR\x02as\x12\x1f\n" +
@@ -3579,7 +3588,9 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\binsecure\x18\x06 \x01(\bR\binsecure\x12(\n" +
 	"\x10copied_unix_nano\x18\a \x01(\x03R\x0ecopiedUnixNano\x12*\n" +
 	"\x11created_unix_nano\x18\b \x01(\x03R\x0fcreatedUnixNano\x12\x16\n" +
-	"\x06tenant\x18\t \x01(\tR\x06tenant\"e\n" +
+	"\x06tenant\x18\t \x01(\tR\x06tenant\x12#\n" +
+	"\rallow_private\x18\n" +
+	" \x01(\bR\fallowPrivate\"e\n" +
 	"\bSchedule\x12\x1f\n" +
 	"\vevery_nanos\x18\x01 \x01(\x03R\n" +
 	"everyNanos\x12\x12\n" +
