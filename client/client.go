@@ -48,6 +48,7 @@ type Client struct {
 	coppicev1.AccessServiceClient
 	coppicev1.ClusterServiceClient
 	coppicev1.FleetServiceClient
+	coppicev1.PushServiceClient
 	coppicev1.SandboxServiceClient
 
 	caller *caller
@@ -98,6 +99,7 @@ func New(opts Options) (_ *Client, err error) {
 		AccessServiceClient:  coppicev1.NewAccessServiceClient(c, base, plain),
 		ClusterServiceClient: coppicev1.NewClusterServiceClient(c, base, plain),
 		FleetServiceClient:   coppicev1.NewFleetServiceClient(c, base, plain),
+		PushServiceClient:    coppicev1.NewPushServiceClient(c, base, plain),
 		SandboxServiceClient: coppicev1.NewSandboxServiceClient(c, base, plain),
 		caller:               c,
 	}, nil

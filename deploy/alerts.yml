@@ -37,6 +37,11 @@ groups:
         for: 15m
         labels: {severity: ticket}
         annotations: {summary: "Everything would be lost with the host. Give the server a --bucket."}
+      - alert: CoppiceStandingCopyIsLate
+        expr: coppice_standing_copy_overdue_seconds > 900
+        for: 5m
+        labels: {severity: ticket}
+        annotations: {summary: "A standing copy's pushes fail, or cannot keep up. The log and 'coppice push --list' say which, and why."}
       - alert: CoppiceHasNoLeader
         expr: coppice_cluster_has_leader == 0
         for: 1m

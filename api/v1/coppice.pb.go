@@ -1864,9 +1864,10 @@ type GetDiskResponse struct {
 	// Why this disk's writes are refused, or are not reaching a bucket.
 	Fault string `protobuf:"bytes,4,opt,name=fault,proto3" json:"fault,omitempty"`
 	// For an administrator, a block disk's URI on the server's machine.
-	Nbd           string `protobuf:"bytes,5,opt,name=nbd,proto3" json:"nbd,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Nbd            string          `protobuf:"bytes,5,opt,name=nbd,proto3" json:"nbd,omitempty"`
+	StandingCopies []*StandingCopy `protobuf:"bytes,6,rep,name=standing_copies,json=standingCopies,proto3" json:"standing_copies,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *GetDiskResponse) Reset() {
@@ -1932,6 +1933,13 @@ func (x *GetDiskResponse) GetNbd() string {
 		return x.Nbd
 	}
 	return ""
+}
+
+func (x *GetDiskResponse) GetStandingCopies() []*StandingCopy {
+	if x != nil {
+		return x.StandingCopies
+	}
+	return nil
 }
 
 // UpdateRequest changes only the fields that are set.
@@ -4024,9 +4032,10 @@ type GetStatusResponse struct {
 	// field.
 	HostOnly bool `protobuf:"varint,32,opt,name=host_only,json=hostOnly,proto3" json:"host_only,omitempty"`
 	// What the bucket keeps of deleted data, what that costs, and how to stop it.
-	Warning       string `protobuf:"bytes,33,opt,name=warning,proto3" json:"warning,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Warning        string              `protobuf:"bytes,33,opt,name=warning,proto3" json:"warning,omitempty"`
+	StandingCopies *StandingCopyTotals `protobuf:"bytes,35,opt,name=standing_copies,json=standingCopies,proto3" json:"standing_copies,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *GetStatusResponse) Reset() {
@@ -4295,6 +4304,13 @@ func (x *GetStatusResponse) GetWarning() string {
 		return x.Warning
 	}
 	return ""
+}
+
+func (x *GetStatusResponse) GetStandingCopies() *StandingCopyTotals {
+	if x != nil {
+		return x.StandingCopies
+	}
+	return nil
 }
 
 type FlushRequest struct {
@@ -6325,7 +6341,7 @@ var File_api_v1_coppice_proto protoreflect.FileDescriptor
 const file_api_v1_coppice_proto_rawDesc = "" +
 	"\n" +
 	"\x14api/v1/coppice.proto\x12\n" +
-	"coppice.v1\x1a\x11api/v1/loop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x92\x05\n" +
+	"coppice.v1\x1a\x11api/v1/loop.proto\x1a\x11api/v1/push.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x92\x05\n" +
 	"\x04Disk\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x124\n" +
@@ -6480,13 +6496,14 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"nextCursor\"@\n" +
 	"\x0eGetDiskRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
-	"\binstalls\x18\x02 \x01(\bR\binstalls\"\xc1\x01\n" +
+	"\binstalls\x18\x02 \x01(\bR\binstalls\"\x84\x02\n" +
 	"\x0fGetDiskResponse\x12$\n" +
 	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskR\x04disk\x12*\n" +
 	"\x06report\x18\x02 \x01(\v2\x12.coppice.v1.ReportR\x06report\x124\n" +
 	"\aflushed\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\aflushed\x12\x14\n" +
 	"\x05fault\x18\x04 \x01(\tR\x05fault\x12\x10\n" +
-	"\x03nbd\x18\x05 \x01(\tR\x03nbd\"\xec\x02\n" +
+	"\x03nbd\x18\x05 \x01(\tR\x03nbd\x12A\n" +
+	"\x0fstanding_copies\x18\x06 \x03(\v2\x18.coppice.v1.StandingCopyR\x0estandingCopies\"\xec\x02\n" +
 	"\rUpdateRequest\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\x12=\n" +
 	"\x06labels\x18\x02 \x03(\v2%.coppice.v1.UpdateRequest.LabelsEntryR\x06labels\x12#\n" +
@@ -6647,7 +6664,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05force\x18\x02 \x01(\bR\x05force\":\n" +
 	"\x0fUnmountResponse\x12'\n" +
 	"\x05mount\x18\x01 \x01(\v2\x11.coppice.v1.MountR\x05mount\"\x12\n" +
-	"\x10GetStatusRequest\"\xa5\b\n" +
+	"\x10GetStatusRequest\"\xee\b\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12\x10\n" +
 	"\x03pid\x18\x02 \x01(\x05R\x03pid\x12\x19\n" +
@@ -6692,7 +6709,8 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x04used\x18\x1e \x01(\x03R\x04used\x12\x18\n" +
 	"\alimited\x18\x1f \x01(\bR\alimited\x12\x1b\n" +
 	"\thost_only\x18  \x01(\bR\bhostOnly\x12\x18\n" +
-	"\awarning\x18! \x01(\tR\awarning\"\"\n" +
+	"\awarning\x18! \x01(\tR\awarning\x12G\n" +
+	"\x0fstanding_copies\x18# \x01(\v2\x1e.coppice.v1.StandingCopyTotalsR\x0estandingCopies\"\"\n" +
 	"\fFlushRequest\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\"E\n" +
 	"\rFlushResponse\x124\n" +
@@ -6990,18 +7008,20 @@ var file_api_v1_coppice_proto_goTypes = []any{
 	(*timestamppb.Timestamp)(nil),      // 97: google.protobuf.Timestamp
 	(*durationpb.Duration)(nil),        // 98: google.protobuf.Duration
 	(*Report)(nil),                     // 99: coppice.v1.Report
-	(*DiffRequest)(nil),                // 100: coppice.v1.DiffRequest
-	(*MergeRequest)(nil),               // 101: coppice.v1.MergeRequest
-	(*WatchRequest)(nil),               // 102: coppice.v1.WatchRequest
-	(*GetHomeRequest)(nil),             // 103: coppice.v1.GetHomeRequest
-	(*BeginTryRequest)(nil),            // 104: coppice.v1.BeginTryRequest
-	(*EndTryRequest)(nil),              // 105: coppice.v1.EndTryRequest
-	(*DiffResponse)(nil),               // 106: coppice.v1.DiffResponse
-	(*MergeResponse)(nil),              // 107: coppice.v1.MergeResponse
-	(*WatchResponse)(nil),              // 108: coppice.v1.WatchResponse
-	(*GetHomeResponse)(nil),            // 109: coppice.v1.GetHomeResponse
-	(*BeginTryResponse)(nil),           // 110: coppice.v1.BeginTryResponse
-	(*EndTryResponse)(nil),             // 111: coppice.v1.EndTryResponse
+	(*StandingCopy)(nil),               // 100: coppice.v1.StandingCopy
+	(*StandingCopyTotals)(nil),         // 101: coppice.v1.StandingCopyTotals
+	(*DiffRequest)(nil),                // 102: coppice.v1.DiffRequest
+	(*MergeRequest)(nil),               // 103: coppice.v1.MergeRequest
+	(*WatchRequest)(nil),               // 104: coppice.v1.WatchRequest
+	(*GetHomeRequest)(nil),             // 105: coppice.v1.GetHomeRequest
+	(*BeginTryRequest)(nil),            // 106: coppice.v1.BeginTryRequest
+	(*EndTryRequest)(nil),              // 107: coppice.v1.EndTryRequest
+	(*DiffResponse)(nil),               // 108: coppice.v1.DiffResponse
+	(*MergeResponse)(nil),              // 109: coppice.v1.MergeResponse
+	(*WatchResponse)(nil),              // 110: coppice.v1.WatchResponse
+	(*GetHomeResponse)(nil),            // 111: coppice.v1.GetHomeResponse
+	(*BeginTryResponse)(nil),           // 112: coppice.v1.BeginTryResponse
+	(*EndTryResponse)(nil),             // 113: coppice.v1.EndTryResponse
 }
 var file_api_v1_coppice_proto_depIdxs = []int32{
 	97,  // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
@@ -7039,138 +7059,140 @@ var file_api_v1_coppice_proto_depIdxs = []int32{
 	0,   // 32: coppice.v1.GetDiskResponse.disk:type_name -> coppice.v1.Disk
 	99,  // 33: coppice.v1.GetDiskResponse.report:type_name -> coppice.v1.Report
 	97,  // 34: coppice.v1.GetDiskResponse.flushed:type_name -> google.protobuf.Timestamp
-	90,  // 35: coppice.v1.UpdateRequest.labels:type_name -> coppice.v1.UpdateRequest.LabelsEntry
-	98,  // 36: coppice.v1.UpdateRequest.ttl:type_name -> google.protobuf.Duration
-	1,   // 37: coppice.v1.UpdateRequest.schedule:type_name -> coppice.v1.Schedule
-	0,   // 38: coppice.v1.UpdateResponse.disk:type_name -> coppice.v1.Disk
-	7,   // 39: coppice.v1.UpdateResponse.checkpoint:type_name -> coppice.v1.Checkpoint
-	0,   // 40: coppice.v1.ResizeDiskResponse.disk:type_name -> coppice.v1.Disk
-	97,  // 41: coppice.v1.Deletion.deleted:type_name -> google.protobuf.Timestamp
-	97,  // 42: coppice.v1.Deletion.restorable_until:type_name -> google.protobuf.Timestamp
-	0,   // 43: coppice.v1.DeletedDisk.disk:type_name -> coppice.v1.Disk
-	30,  // 44: coppice.v1.DeletedDisk.deletion:type_name -> coppice.v1.Deletion
-	7,   // 45: coppice.v1.DeletedCheckpoint.checkpoint:type_name -> coppice.v1.Checkpoint
-	30,  // 46: coppice.v1.DeletedCheckpoint.deletion:type_name -> coppice.v1.Deletion
-	31,  // 47: coppice.v1.ListDeletedResponse.disks:type_name -> coppice.v1.DeletedDisk
-	32,  // 48: coppice.v1.ListDeletedResponse.checkpoints:type_name -> coppice.v1.DeletedCheckpoint
-	0,   // 49: coppice.v1.RestoreResponse.disk:type_name -> coppice.v1.Disk
-	7,   // 50: coppice.v1.RestoreResponse.checkpoint:type_name -> coppice.v1.Checkpoint
-	98,  // 51: coppice.v1.MeasureSpaceRequest.timeout:type_name -> google.protobuf.Duration
-	91,  // 52: coppice.v1.MeasureSpaceResponse.entries:type_name -> coppice.v1.MeasureSpaceResponse.Entry
-	92,  // 53: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
-	14,  // 54: coppice.v1.ExportResponse.piece:type_name -> coppice.v1.Piece
-	93,  // 55: coppice.v1.CreateCheckpointRequest.labels:type_name -> coppice.v1.CreateCheckpointRequest.LabelsEntry
-	98,  // 56: coppice.v1.CreateCheckpointRequest.ttl:type_name -> google.protobuf.Duration
-	7,   // 57: coppice.v1.CreateCheckpointResponse.checkpoint:type_name -> coppice.v1.Checkpoint
-	7,   // 58: coppice.v1.ListCheckpointsResponse.checkpoints:type_name -> coppice.v1.Checkpoint
-	94,  // 59: coppice.v1.CreateBranchRequest.labels:type_name -> coppice.v1.CreateBranchRequest.LabelsEntry
-	98,  // 60: coppice.v1.CreateBranchRequest.ttl:type_name -> google.protobuf.Duration
-	0,   // 61: coppice.v1.CreateBranchResponse.disks:type_name -> coppice.v1.Disk
-	7,   // 62: coppice.v1.RollbackResponse.to:type_name -> coppice.v1.Checkpoint
-	7,   // 63: coppice.v1.RollbackResponse.saved:type_name -> coppice.v1.Checkpoint
-	51,  // 64: coppice.v1.MountRequest.mount:type_name -> coppice.v1.Mount
-	51,  // 65: coppice.v1.MountResponse.mount:type_name -> coppice.v1.Mount
-	51,  // 66: coppice.v1.UnmountResponse.mount:type_name -> coppice.v1.Mount
-	51,  // 67: coppice.v1.GetStatusResponse.mounts:type_name -> coppice.v1.Mount
-	97,  // 68: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
-	97,  // 69: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
-	98,  // 70: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
-	95,  // 71: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
-	96,  // 72: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
-	67,  // 73: coppice.v1.TenantSettings.regions:type_name -> coppice.v1.Regions
-	66,  // 74: coppice.v1.CreateTenantRequest.settings:type_name -> coppice.v1.TenantSettings
-	65,  // 75: coppice.v1.CreateTenantResponse.tenant:type_name -> coppice.v1.Tenant
-	65,  // 76: coppice.v1.ListTenantsResponse.tenants:type_name -> coppice.v1.Tenant
-	66,  // 77: coppice.v1.SetTenantRequest.settings:type_name -> coppice.v1.TenantSettings
-	65,  // 78: coppice.v1.SetTenantResponse.tenant:type_name -> coppice.v1.Tenant
-	97,  // 79: coppice.v1.Token.created:type_name -> google.protobuf.Timestamp
-	97,  // 80: coppice.v1.Token.expires:type_name -> google.protobuf.Timestamp
-	98,  // 81: coppice.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	76,  // 82: coppice.v1.CreateTokenResponse.token:type_name -> coppice.v1.Token
-	76,  // 83: coppice.v1.ListTokensResponse.tokens:type_name -> coppice.v1.Token
-	7,   // 84: coppice.v1.ListImagesResponse.images:type_name -> coppice.v1.Checkpoint
-	64,  // 85: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
-	8,   // 86: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
-	17,  // 87: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
-	20,  // 88: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
-	22,  // 89: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
-	26,  // 90: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
-	28,  // 91: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
-	33,  // 92: coppice.v1.DiskService.ListDeleted:input_type -> coppice.v1.ListDeletedRequest
-	35,  // 93: coppice.v1.DiskService.Restore:input_type -> coppice.v1.RestoreRequest
-	37,  // 94: coppice.v1.DiskService.Purge:input_type -> coppice.v1.PurgeRequest
-	41,  // 95: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
-	43,  // 96: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
-	45,  // 97: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
-	47,  // 98: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
-	49,  // 99: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
-	11,  // 100: coppice.v1.DiskService.Refresh:input_type -> coppice.v1.RefreshRequest
-	24,  // 101: coppice.v1.DiskService.Update:input_type -> coppice.v1.UpdateRequest
-	100, // 102: coppice.v1.DiskService.Diff:input_type -> coppice.v1.DiffRequest
-	101, // 103: coppice.v1.DiskService.Merge:input_type -> coppice.v1.MergeRequest
-	102, // 104: coppice.v1.DiskService.Watch:input_type -> coppice.v1.WatchRequest
-	103, // 105: coppice.v1.DiskService.GetHome:input_type -> coppice.v1.GetHomeRequest
-	39,  // 106: coppice.v1.DiskService.MeasureSpace:input_type -> coppice.v1.MeasureSpaceRequest
-	104, // 107: coppice.v1.DiskService.BeginTry:input_type -> coppice.v1.BeginTryRequest
-	105, // 108: coppice.v1.DiskService.EndTry:input_type -> coppice.v1.EndTryRequest
-	56,  // 109: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
-	52,  // 110: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
-	54,  // 111: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
-	58,  // 112: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
-	60,  // 113: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
-	62,  // 114: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
-	68,  // 115: coppice.v1.AccessService.CreateTenant:input_type -> coppice.v1.CreateTenantRequest
-	70,  // 116: coppice.v1.AccessService.ListTenants:input_type -> coppice.v1.ListTenantsRequest
-	72,  // 117: coppice.v1.AccessService.SetTenant:input_type -> coppice.v1.SetTenantRequest
-	74,  // 118: coppice.v1.AccessService.RemoveTenant:input_type -> coppice.v1.RemoveTenantRequest
-	77,  // 119: coppice.v1.AccessService.CreateToken:input_type -> coppice.v1.CreateTokenRequest
-	79,  // 120: coppice.v1.AccessService.ListTokens:input_type -> coppice.v1.ListTokensRequest
-	81,  // 121: coppice.v1.AccessService.RevokeToken:input_type -> coppice.v1.RevokeTokenRequest
-	83,  // 122: coppice.v1.AccessService.SetImage:input_type -> coppice.v1.SetImageRequest
-	85,  // 123: coppice.v1.AccessService.ListImages:input_type -> coppice.v1.ListImagesRequest
-	13,  // 124: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
-	18,  // 125: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
-	21,  // 126: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
-	23,  // 127: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
-	27,  // 128: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
-	29,  // 129: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
-	34,  // 130: coppice.v1.DiskService.ListDeleted:output_type -> coppice.v1.ListDeletedResponse
-	36,  // 131: coppice.v1.DiskService.Restore:output_type -> coppice.v1.RestoreResponse
-	38,  // 132: coppice.v1.DiskService.Purge:output_type -> coppice.v1.PurgeResponse
-	42,  // 133: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
-	44,  // 134: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
-	46,  // 135: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
-	48,  // 136: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
-	50,  // 137: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
-	12,  // 138: coppice.v1.DiskService.Refresh:output_type -> coppice.v1.RefreshResponse
-	25,  // 139: coppice.v1.DiskService.Update:output_type -> coppice.v1.UpdateResponse
-	106, // 140: coppice.v1.DiskService.Diff:output_type -> coppice.v1.DiffResponse
-	107, // 141: coppice.v1.DiskService.Merge:output_type -> coppice.v1.MergeResponse
-	108, // 142: coppice.v1.DiskService.Watch:output_type -> coppice.v1.WatchResponse
-	109, // 143: coppice.v1.DiskService.GetHome:output_type -> coppice.v1.GetHomeResponse
-	40,  // 144: coppice.v1.DiskService.MeasureSpace:output_type -> coppice.v1.MeasureSpaceResponse
-	110, // 145: coppice.v1.DiskService.BeginTry:output_type -> coppice.v1.BeginTryResponse
-	111, // 146: coppice.v1.DiskService.EndTry:output_type -> coppice.v1.EndTryResponse
-	57,  // 147: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
-	53,  // 148: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
-	55,  // 149: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
-	59,  // 150: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
-	61,  // 151: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
-	63,  // 152: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
-	69,  // 153: coppice.v1.AccessService.CreateTenant:output_type -> coppice.v1.CreateTenantResponse
-	71,  // 154: coppice.v1.AccessService.ListTenants:output_type -> coppice.v1.ListTenantsResponse
-	73,  // 155: coppice.v1.AccessService.SetTenant:output_type -> coppice.v1.SetTenantResponse
-	75,  // 156: coppice.v1.AccessService.RemoveTenant:output_type -> coppice.v1.RemoveTenantResponse
-	78,  // 157: coppice.v1.AccessService.CreateToken:output_type -> coppice.v1.CreateTokenResponse
-	80,  // 158: coppice.v1.AccessService.ListTokens:output_type -> coppice.v1.ListTokensResponse
-	82,  // 159: coppice.v1.AccessService.RevokeToken:output_type -> coppice.v1.RevokeTokenResponse
-	84,  // 160: coppice.v1.AccessService.SetImage:output_type -> coppice.v1.SetImageResponse
-	86,  // 161: coppice.v1.AccessService.ListImages:output_type -> coppice.v1.ListImagesResponse
-	124, // [124:162] is the sub-list for method output_type
-	86,  // [86:124] is the sub-list for method input_type
-	86,  // [86:86] is the sub-list for extension type_name
-	86,  // [86:86] is the sub-list for extension extendee
-	0,   // [0:86] is the sub-list for field type_name
+	100, // 35: coppice.v1.GetDiskResponse.standing_copies:type_name -> coppice.v1.StandingCopy
+	90,  // 36: coppice.v1.UpdateRequest.labels:type_name -> coppice.v1.UpdateRequest.LabelsEntry
+	98,  // 37: coppice.v1.UpdateRequest.ttl:type_name -> google.protobuf.Duration
+	1,   // 38: coppice.v1.UpdateRequest.schedule:type_name -> coppice.v1.Schedule
+	0,   // 39: coppice.v1.UpdateResponse.disk:type_name -> coppice.v1.Disk
+	7,   // 40: coppice.v1.UpdateResponse.checkpoint:type_name -> coppice.v1.Checkpoint
+	0,   // 41: coppice.v1.ResizeDiskResponse.disk:type_name -> coppice.v1.Disk
+	97,  // 42: coppice.v1.Deletion.deleted:type_name -> google.protobuf.Timestamp
+	97,  // 43: coppice.v1.Deletion.restorable_until:type_name -> google.protobuf.Timestamp
+	0,   // 44: coppice.v1.DeletedDisk.disk:type_name -> coppice.v1.Disk
+	30,  // 45: coppice.v1.DeletedDisk.deletion:type_name -> coppice.v1.Deletion
+	7,   // 46: coppice.v1.DeletedCheckpoint.checkpoint:type_name -> coppice.v1.Checkpoint
+	30,  // 47: coppice.v1.DeletedCheckpoint.deletion:type_name -> coppice.v1.Deletion
+	31,  // 48: coppice.v1.ListDeletedResponse.disks:type_name -> coppice.v1.DeletedDisk
+	32,  // 49: coppice.v1.ListDeletedResponse.checkpoints:type_name -> coppice.v1.DeletedCheckpoint
+	0,   // 50: coppice.v1.RestoreResponse.disk:type_name -> coppice.v1.Disk
+	7,   // 51: coppice.v1.RestoreResponse.checkpoint:type_name -> coppice.v1.Checkpoint
+	98,  // 52: coppice.v1.MeasureSpaceRequest.timeout:type_name -> google.protobuf.Duration
+	91,  // 53: coppice.v1.MeasureSpaceResponse.entries:type_name -> coppice.v1.MeasureSpaceResponse.Entry
+	92,  // 54: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
+	14,  // 55: coppice.v1.ExportResponse.piece:type_name -> coppice.v1.Piece
+	93,  // 56: coppice.v1.CreateCheckpointRequest.labels:type_name -> coppice.v1.CreateCheckpointRequest.LabelsEntry
+	98,  // 57: coppice.v1.CreateCheckpointRequest.ttl:type_name -> google.protobuf.Duration
+	7,   // 58: coppice.v1.CreateCheckpointResponse.checkpoint:type_name -> coppice.v1.Checkpoint
+	7,   // 59: coppice.v1.ListCheckpointsResponse.checkpoints:type_name -> coppice.v1.Checkpoint
+	94,  // 60: coppice.v1.CreateBranchRequest.labels:type_name -> coppice.v1.CreateBranchRequest.LabelsEntry
+	98,  // 61: coppice.v1.CreateBranchRequest.ttl:type_name -> google.protobuf.Duration
+	0,   // 62: coppice.v1.CreateBranchResponse.disks:type_name -> coppice.v1.Disk
+	7,   // 63: coppice.v1.RollbackResponse.to:type_name -> coppice.v1.Checkpoint
+	7,   // 64: coppice.v1.RollbackResponse.saved:type_name -> coppice.v1.Checkpoint
+	51,  // 65: coppice.v1.MountRequest.mount:type_name -> coppice.v1.Mount
+	51,  // 66: coppice.v1.MountResponse.mount:type_name -> coppice.v1.Mount
+	51,  // 67: coppice.v1.UnmountResponse.mount:type_name -> coppice.v1.Mount
+	51,  // 68: coppice.v1.GetStatusResponse.mounts:type_name -> coppice.v1.Mount
+	97,  // 69: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
+	101, // 70: coppice.v1.GetStatusResponse.standing_copies:type_name -> coppice.v1.StandingCopyTotals
+	97,  // 71: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
+	98,  // 72: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
+	95,  // 73: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
+	96,  // 74: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
+	67,  // 75: coppice.v1.TenantSettings.regions:type_name -> coppice.v1.Regions
+	66,  // 76: coppice.v1.CreateTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	65,  // 77: coppice.v1.CreateTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	65,  // 78: coppice.v1.ListTenantsResponse.tenants:type_name -> coppice.v1.Tenant
+	66,  // 79: coppice.v1.SetTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	65,  // 80: coppice.v1.SetTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	97,  // 81: coppice.v1.Token.created:type_name -> google.protobuf.Timestamp
+	97,  // 82: coppice.v1.Token.expires:type_name -> google.protobuf.Timestamp
+	98,  // 83: coppice.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	76,  // 84: coppice.v1.CreateTokenResponse.token:type_name -> coppice.v1.Token
+	76,  // 85: coppice.v1.ListTokensResponse.tokens:type_name -> coppice.v1.Token
+	7,   // 86: coppice.v1.ListImagesResponse.images:type_name -> coppice.v1.Checkpoint
+	64,  // 87: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
+	8,   // 88: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
+	17,  // 89: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
+	20,  // 90: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
+	22,  // 91: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
+	26,  // 92: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
+	28,  // 93: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
+	33,  // 94: coppice.v1.DiskService.ListDeleted:input_type -> coppice.v1.ListDeletedRequest
+	35,  // 95: coppice.v1.DiskService.Restore:input_type -> coppice.v1.RestoreRequest
+	37,  // 96: coppice.v1.DiskService.Purge:input_type -> coppice.v1.PurgeRequest
+	41,  // 97: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
+	43,  // 98: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
+	45,  // 99: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
+	47,  // 100: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
+	49,  // 101: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
+	11,  // 102: coppice.v1.DiskService.Refresh:input_type -> coppice.v1.RefreshRequest
+	24,  // 103: coppice.v1.DiskService.Update:input_type -> coppice.v1.UpdateRequest
+	102, // 104: coppice.v1.DiskService.Diff:input_type -> coppice.v1.DiffRequest
+	103, // 105: coppice.v1.DiskService.Merge:input_type -> coppice.v1.MergeRequest
+	104, // 106: coppice.v1.DiskService.Watch:input_type -> coppice.v1.WatchRequest
+	105, // 107: coppice.v1.DiskService.GetHome:input_type -> coppice.v1.GetHomeRequest
+	39,  // 108: coppice.v1.DiskService.MeasureSpace:input_type -> coppice.v1.MeasureSpaceRequest
+	106, // 109: coppice.v1.DiskService.BeginTry:input_type -> coppice.v1.BeginTryRequest
+	107, // 110: coppice.v1.DiskService.EndTry:input_type -> coppice.v1.EndTryRequest
+	56,  // 111: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
+	52,  // 112: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
+	54,  // 113: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
+	58,  // 114: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
+	60,  // 115: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
+	62,  // 116: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
+	68,  // 117: coppice.v1.AccessService.CreateTenant:input_type -> coppice.v1.CreateTenantRequest
+	70,  // 118: coppice.v1.AccessService.ListTenants:input_type -> coppice.v1.ListTenantsRequest
+	72,  // 119: coppice.v1.AccessService.SetTenant:input_type -> coppice.v1.SetTenantRequest
+	74,  // 120: coppice.v1.AccessService.RemoveTenant:input_type -> coppice.v1.RemoveTenantRequest
+	77,  // 121: coppice.v1.AccessService.CreateToken:input_type -> coppice.v1.CreateTokenRequest
+	79,  // 122: coppice.v1.AccessService.ListTokens:input_type -> coppice.v1.ListTokensRequest
+	81,  // 123: coppice.v1.AccessService.RevokeToken:input_type -> coppice.v1.RevokeTokenRequest
+	83,  // 124: coppice.v1.AccessService.SetImage:input_type -> coppice.v1.SetImageRequest
+	85,  // 125: coppice.v1.AccessService.ListImages:input_type -> coppice.v1.ListImagesRequest
+	13,  // 126: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
+	18,  // 127: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
+	21,  // 128: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
+	23,  // 129: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
+	27,  // 130: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
+	29,  // 131: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
+	34,  // 132: coppice.v1.DiskService.ListDeleted:output_type -> coppice.v1.ListDeletedResponse
+	36,  // 133: coppice.v1.DiskService.Restore:output_type -> coppice.v1.RestoreResponse
+	38,  // 134: coppice.v1.DiskService.Purge:output_type -> coppice.v1.PurgeResponse
+	42,  // 135: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
+	44,  // 136: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
+	46,  // 137: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
+	48,  // 138: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
+	50,  // 139: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
+	12,  // 140: coppice.v1.DiskService.Refresh:output_type -> coppice.v1.RefreshResponse
+	25,  // 141: coppice.v1.DiskService.Update:output_type -> coppice.v1.UpdateResponse
+	108, // 142: coppice.v1.DiskService.Diff:output_type -> coppice.v1.DiffResponse
+	109, // 143: coppice.v1.DiskService.Merge:output_type -> coppice.v1.MergeResponse
+	110, // 144: coppice.v1.DiskService.Watch:output_type -> coppice.v1.WatchResponse
+	111, // 145: coppice.v1.DiskService.GetHome:output_type -> coppice.v1.GetHomeResponse
+	40,  // 146: coppice.v1.DiskService.MeasureSpace:output_type -> coppice.v1.MeasureSpaceResponse
+	112, // 147: coppice.v1.DiskService.BeginTry:output_type -> coppice.v1.BeginTryResponse
+	113, // 148: coppice.v1.DiskService.EndTry:output_type -> coppice.v1.EndTryResponse
+	57,  // 149: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
+	53,  // 150: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
+	55,  // 151: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
+	59,  // 152: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
+	61,  // 153: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
+	63,  // 154: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
+	69,  // 155: coppice.v1.AccessService.CreateTenant:output_type -> coppice.v1.CreateTenantResponse
+	71,  // 156: coppice.v1.AccessService.ListTenants:output_type -> coppice.v1.ListTenantsResponse
+	73,  // 157: coppice.v1.AccessService.SetTenant:output_type -> coppice.v1.SetTenantResponse
+	75,  // 158: coppice.v1.AccessService.RemoveTenant:output_type -> coppice.v1.RemoveTenantResponse
+	78,  // 159: coppice.v1.AccessService.CreateToken:output_type -> coppice.v1.CreateTokenResponse
+	80,  // 160: coppice.v1.AccessService.ListTokens:output_type -> coppice.v1.ListTokensResponse
+	82,  // 161: coppice.v1.AccessService.RevokeToken:output_type -> coppice.v1.RevokeTokenResponse
+	84,  // 162: coppice.v1.AccessService.SetImage:output_type -> coppice.v1.SetImageResponse
+	86,  // 163: coppice.v1.AccessService.ListImages:output_type -> coppice.v1.ListImagesResponse
+	126, // [126:164] is the sub-list for method output_type
+	88,  // [88:126] is the sub-list for method input_type
+	88,  // [88:88] is the sub-list for extension type_name
+	88,  // [88:88] is the sub-list for extension extendee
+	0,   // [0:88] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_coppice_proto_init() }
@@ -7179,6 +7201,7 @@ func file_api_v1_coppice_proto_init() {
 		return
 	}
 	file_api_v1_loop_proto_init()
+	file_api_v1_push_proto_init()
 	file_api_v1_coppice_proto_msgTypes[17].OneofWrappers = []any{
 		(*ImportDiskRequest_Disk)(nil),
 		(*ImportDiskRequest_Piece)(nil),

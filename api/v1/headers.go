@@ -27,6 +27,13 @@ const (
 	MountProtocol = "coppice-mount/1"
 )
 
+// A push starts with a GET of PushPath at its receiver, which asks to upgrade to PushProtocol. The stream has a version
+// of its own.
+const (
+	PushPath     = "/push"
+	PushProtocol = "coppice-push"
+)
+
 // FinalHeader is on an "unavailable" answer that every node of a cluster would give, such as for a failing bucket.
 const FinalHeader = "Coppice-Final"
 

@@ -35,6 +35,9 @@ func (a *app) diskStatus(ctx context.Context, name string) error {
 		if d.Link != nil {
 			printLink(p, d.Link)
 		}
+		for _, c := range d.StandingCopies {
+			printStandingCopy(p, c)
+		}
 		for _, s := range d.Sessions {
 			printSession(p, s)
 		}

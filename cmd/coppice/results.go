@@ -70,6 +70,8 @@ type serverStatus struct {
 	E2BAddress     string `json:"e2b_address"`
 	Quota          int64  `json:"quota"`
 	Used           int64  `json:"used"`
+
+	StandingCopies result.StandingCopyTotals `json:"standing_copies"`
 }
 
 func statusOf(s *coppicev1.GetStatusResponse) serverStatus {
@@ -78,6 +80,7 @@ func statusOf(s *coppicev1.GetStatusResponse) serverStatus {
 		PID:            s.GetPid(),
 		DataDir:        s.GetDataDir(),
 		NBDSocket:      s.GetNbdSocket(),
+		StandingCopies: result.StandingCopyTotalsOf(s.GetStandingCopies()),
 		Disks:          s.GetDisks(),
 		Checkpoints:    s.GetCheckpoints(),
 		Mounts:         result.List(s.GetMounts(), mountOf),

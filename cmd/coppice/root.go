@@ -71,7 +71,7 @@ A REF is DISK or DISK@CHECKPOINT. Names are 1 to 63 of a-z, 0-9 and '-'. Sizes a
 	group("Server", a.serve(), a.status(), a.flush(), a.gc(), a.check(), a.doctor(), a.bench(), a.cluster(),
 		a.fleet())
 	group("Disks", a.create(), a.ls(), a.du(), a.mount(), a.unmount(), a.refresh(), a.resize(), a.set(), a.export(),
-		a.rm(), a.restore())
+		a.push(), a.rm(), a.restore())
 	group("Devices", a.attach(), a.detach(), a.attachments(), a.daemon())
 	group("History", a.checkpoint(), a.branch(), a.rollback(), a.log(), a.diff(), a.merge(), a.watch(),
 		a.run(), a.try(), a.mcp())

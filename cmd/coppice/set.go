@@ -179,13 +179,12 @@ func (a *app) amendSchedule(ctx context.Context, ref string, flags scheduleFlags
 }
 
 func scheduleText(s *result.Schedule) string {
-	seconds := func(n float64) *duration { return &duration{Duration: time.Duration(n * float64(time.Second))} }
-	text := fmt.Sprint("every ", seconds(s.EverySeconds))
+	text := "every " + secondsText(s.EverySeconds)
 	if s.Keep > 0 {
 		text += fmt.Sprint(", keeping ", s.Keep)
 	}
 	if s.KeepForSeconds > 0 {
-		text += fmt.Sprint(", each for ", seconds(s.KeepForSeconds))
+		text += ", each for " + secondsText(s.KeepForSeconds)
 	}
 	return text
 }

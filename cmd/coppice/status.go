@@ -41,6 +41,7 @@ since the last good checkpoint. A mount shows the same JSON as .coppice/status.j
 				p.row("Holds", count(server.Disks, "disk")+", "+count(server.Checkpoints, "checkpoint"))
 				server.printStorage(p)
 				server.printQuota(p)
+				printStandingCopyTotals(p, server.StandingCopies)
 				for _, m := range server.Mounts {
 					p.row("Mount", m.summary())
 				}
@@ -55,6 +56,7 @@ func (s serverStatus) printForTenant(p page) {
 	p.row("Tenant", s.Tenant)
 	p.row("Holds", count(s.Disks, "disk")+", "+count(s.Checkpoints, "checkpoint")+", "+bytesText(s.LogicalBytes))
 	s.printQuota(p)
+	printStandingCopyTotals(p, s.StandingCopies)
 	s.printTrouble(p)
 }
 

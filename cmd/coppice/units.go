@@ -153,3 +153,7 @@ func (d *duration) String() string {
 }
 
 func (*duration) Type() string { return "duration" }
+
+func secondsText(seconds float64) string {
+	return (&duration{Duration: time.Duration(seconds * float64(time.Second))}).String()
+}

@@ -19,6 +19,8 @@ tests:
       - {series: 'coppice_mounts_down{instance="well"}', values: 0+0x30}
       - {series: 'coppice_host_only{instance="sick"}', values: 1+0x30}
       - {series: 'coppice_host_only{instance="well"}', values: 0+0x30}
+      - {series: 'coppice_standing_copy_overdue_seconds{instance="sick"}', values: 0+60x30}
+      - {series: 'coppice_standing_copy_overdue_seconds{instance="well"}', values: 20+0x30}
       - {series: 'coppice_cluster_has_leader{instance="sick"}', values: 0+0x30}
       - {series: 'coppice_cluster_has_leader{instance="well"}', values: 1+0x30}
       - {series: 'coppice_replica_up{node="a", instance="sick"}', values: 0+0x30}
@@ -48,6 +50,7 @@ tests:
           - {labels: '{alertname="CoppiceHostIsFilling", instance="sick"}', value: 1}
           - {labels: '{alertname="CoppiceMountIsDown", instance="sick"}', value: 1}
           - {labels: '{alertname="CoppiceHasNoBucket", instance="sick"}', value: 1}
+          - {labels: '{alertname="CoppiceStandingCopyIsLate", instance="sick"}', value: 1}
           - {labels: '{alertname="CoppiceHasNoLeader", instance="sick"}', value: 1}
           - {labels: '{alertname="CoppiceReplicaIsDown", instance="sick"}', value: 1}
           - {labels: '{alertname="CoppiceReplicaLags", instance="sick"}', value: 1}

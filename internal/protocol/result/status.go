@@ -16,6 +16,7 @@ type DiskStatus struct {
 	UnfinishedInstalls []UnfinishedInstall `json:"unfinished_installs"`
 	Sessions           []Session           `json:"sessions"`
 	Link               *LinkStatus         `json:"link"`
+	StandingCopies     []StandingCopy      `json:"standing_copies"`
 	NBD                string              `json:"nbd"`
 	Fault              string              `json:"fault"`
 }
@@ -32,6 +33,7 @@ func DiskStatusOf(r *coppicev1.GetDiskResponse) DiskStatus {
 		UnfinishedInstalls: List(report.GetUnfinishedInstalls(), unfinishedInstallOf),
 		Sessions:           List(d.GetSessions(), sessionOf),
 		Link:               linkStatusOf(d.GetLink()),
+		StandingCopies:     List(r.GetStandingCopies(), StandingCopyOf),
 		NBD:                r.GetNbd(),
 		Fault:              r.GetFault(),
 	}

@@ -57,6 +57,8 @@ func services(node Node) http.Handler {
 	mux.Handle(coppicev1.NewAccessServiceHandler(accessService{node}, options))
 	mux.Handle(coppicev1.NewFleetServiceHandler(fleetService{}, options))
 	mux.HandleFunc("GET "+coppicev1.MountPath, serveMount)
+	mux.Handle(coppicev1.NewPushServiceHandler(pushService{}, options))
+	mux.HandleFunc("GET "+coppicev1.PushPath, receivePush)
 	return mux
 }
 

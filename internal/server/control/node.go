@@ -22,6 +22,7 @@ func (s nodeService) GetStatus(
 	store, err := caller(ctx).Status(ctx)
 	status := statusMessage(store)
 	status.Tenant, status.Admin, status.Limited = caller(ctx).Tenant(), caller(ctx).Admin(), caller(ctx).Limited()
+	status.StandingCopies = standingCopyTotalsMessage(store.StandingCopies)
 	s.node.Describe(status)
 	return status, err
 }

@@ -139,6 +139,8 @@ func responseFromReceipt(ctx context.Context, request any, receipt *engine.Recei
 		return connect.NewResponse(&coppicev1.RevokeTokenResponse{}), nil
 	case *coppicev1.SetImageRequest:
 		return connect.NewResponse(&coppicev1.SetImageResponse{}), nil
+	case *coppicev1.StopStandingCopiesRequest:
+		return connect.NewResponse(&coppicev1.StopStandingCopiesResponse{}), nil
 	}
 	return nil, fmt.Errorf("this request has already taken effect, so its id %w", engine.ErrExists)
 }

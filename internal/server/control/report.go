@@ -27,7 +27,13 @@ func DiskStatus(
 	if err != nil {
 		return nil, err
 	}
-	status := &coppicev1.GetDiskResponse{Disk: diskMessage(disk), Report: reportMessage(report)}
+	copies, err := a.StandingCopies(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	status := &coppicev1.GetDiskResponse{
+		Disk: diskMessage(disk), Report: reportMessage(report), StandingCopies: messages(copies, standingCopyMessage),
+	}
 	if r.GetInstalls() && disk.Kind == engine.KindFiles && disk.Link == nil { // A link would list its bucket.
 		status.Report.UnfinishedInstalls = unfinishedInstalls(ctx, a, name)
 	}

@@ -19,7 +19,7 @@ func TestEveryMethodRefusesAnUnknownJSONFieldByName(t *testing.T) {
 	server := serve(t)
 	for _, name := range []protoreflect.FullName{
 		coppicev1.DiskServiceName, coppicev1.NodeServiceName, coppicev1.FileServiceName,
-		coppicev1.ClusterServiceName, coppicev1.AccessServiceName,
+		coppicev1.ClusterServiceName, coppicev1.AccessServiceName, coppicev1.PushServiceName,
 	} {
 		service, err := protoregistry.GlobalFiles.FindDescriptorByName(name)
 		require.NoError(t, err)

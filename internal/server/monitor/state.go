@@ -26,6 +26,7 @@ func (s stateCollector) Collect(out chan<- prometheus.Metric) {
 	}
 	if status, err := e.Status(context.Background()); err == nil { // It fails if the node has just lost the lead.
 		sink(out).store(status)
+		sink(out).standingCopies(status.StandingCopies)
 	}
 }
 
@@ -63,6 +64,17 @@ func (out sink) store(s engine.Status) {
 	out.put(prometheus.CounterValue, "cache_hits_total", "Reads that the cache answered.", float64(s.CacheHits), nil)
 	out.put(prometheus.CounterValue, "cache_misses_total", "Reads that waited for a bucket.",
 		float64(s.CacheMisses), nil)
+}
+
+func (out sink) standingCopies(t engine.StandingCopyTotals) {
+	out.gauge("standing_copies", "Pushes that the server repeats.", float64(t.Count))
+	out.gauge("standing_copies_failing", "Standing copies whose last push failed.", float64(t.Failing))
+	out.gauge("standing_copy_lag_seconds", "The greatest age of the newest state that a receiver is known to have.",
+		t.LongestLag.Seconds())
+	out.gauge("standing_copy_overdue_seconds", "The most by which a standing copy's lag exceeds its interval.",
+		t.MostOverdue.Seconds())
+	out.put(prometheus.CounterValue, "standing_copy_failures_total", "Pushes of standing copies that failed.",
+		float64(t.Failures), nil)
 }
 
 func (out sink) cluster(c engine.Cluster, leads bool) {

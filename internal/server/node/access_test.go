@@ -115,6 +115,7 @@ func newSite(t *testing.T) *site {
 	s.owner, s.tokenID = owner.GetSecret(), owner.GetToken().GetId()
 	s.fillBucket()
 	s.recordSandboxes()
+	s.addStandingCopy()
 	return s
 }
 
@@ -143,7 +144,8 @@ func (s *site) state() string {
 	deleted := len(must(s.victim.ListDeleted(ctx, &coppicev1.ListDeletedRequest{})).GetCheckpoints())
 	return fmt.Sprint(names, deleted, s.bucketState(), must(s.victim.ListTokens(ctx, &coppicev1.ListTokensRequest{})),
 		must(s.admin.ListTenants(ctx, &coppicev1.ListTenantsRequest{})),
-		must(s.admin.ListImages(ctx, &coppicev1.ListImagesRequest{})))
+		must(s.admin.ListImages(ctx, &coppicev1.ListImagesRequest{})),
+		len(must(s.victim.ListStandingCopies(ctx, &coppicev1.ListStandingCopiesRequest{})).GetCopies()))
 }
 
 // A route is one way to ask for something of the victim's. It returns whatever it was told, and
@@ -304,7 +306,7 @@ var routes = func() map[string]route {
 	for name, r := range s3Routes {
 		routes["S3 "+name] = r
 	}
-	routes["a sandbox's port"] = sandboxPort
+	routes["a sandbox's port"], routes["receive a push"] = sandboxPort, receivePush
 	const inGuest = `{"at": {"sandbox": "secret-box"}}`
 	same := func(r route) route { return r }
 	for _, r := range []struct {
@@ -354,6 +356,9 @@ var routes = func() map[string]route {
 		{same, "AccessService/RevokeToken", `{"id": "TOKEN-ID"}`},
 		{same, "AccessService/SetImage", `{"ref": "secret@hidden", "shared": true}`},
 		{reads, "AccessService/ListImages", `{}`},
+		{reads, "PushService/Push", `{"ref": "secret@hidden"}`}, // With no receiver, it ends before it dials.
+		{anyone, "PushService/ListStandingCopies", `{}`},
+		{same, "PushService/StopStandingCopies", `{"disk": "secret-copied"}`},
 		{same, "ClusterService/GetCluster", `{}`},
 		{same, "ClusterService/AddNode", `{"name": "d", "address": "127.0.0.1:1"}`},
 		{same, "ClusterService/RemoveNode", `{"name": "a"}`},

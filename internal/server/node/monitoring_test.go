@@ -40,6 +40,6 @@ func TestProbesAreOpenAndMetricsAndProfilesAreNot(t *testing.T) {
 		}
 	}
 	_, metrics := get("/metrics", metricsToken)
-	require.Contains(t, metrics, "\ncoppice_checkpoints 1\n")
+	require.Contains(t, metrics, "\ncoppice_checkpoints 3\n") // Two are the standing copy's.
 	require.NotRegexp(t, "victim|secret|hidden", metrics)
 }

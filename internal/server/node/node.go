@@ -30,6 +30,7 @@ import (
 	"github.com/coppicefs/coppice/internal/protocol/result"
 	"github.com/coppicefs/coppice/internal/server/control"
 	"github.com/coppicefs/coppice/internal/server/monitor"
+	"github.com/coppicefs/coppice/internal/server/push"
 	"github.com/coppicefs/coppice/internal/server/sandbox"
 	"github.com/coppicefs/coppice/internal/socket"
 )
@@ -87,7 +88,7 @@ func Run(ctx context.Context, config Config) (err error) {
 	defer n.guard.Close()
 	opts := config.Engine
 	opts.Log, opts.OnIdle, opts.OpenBucket, opts.OpenOrigin = config.Log, freeMemory, n.openTenantBucket, n.openOrigin
-	opts.StatusFile, opts.OnSync = config.statusFile, n.metrics.ObserveSync
+	opts.StatusFile, opts.OnSync, opts.DialReceiver = config.statusFile, n.metrics.ObserveSync, push.Dial
 	if config.BucketURL != "" {
 		// The last flush needs credentials after ctx has ended.
 		policy := n.metrics.Observing("store", backends.Policy{})

@@ -261,3 +261,22 @@ def test_dpkgs_and_npms_packages_are_named_and_an_unfinished_one_is_flagged(disk
     }
     disk.write("var/lib/dpkg/status", entry("curl", "half-configured", 2))
     assert "curl is half-configured" in [install.sign for install in disk.status().unfinished_installs]
+
+
+def test_a_disk_is_pushed_once_and_then_at_an_interval(server, disk, tmp_path):
+    other = Server(str(tmp_path / "other"))
+    try:
+        made = subprocess.check_output(["coppice", "--data", other.data, "token", "create"], text=True)
+        receiver = coppicefs.Receiver(f"http://{other.address}", token=made.strip())
+        assert receiver.token not in repr(receiver)
+        disk.write("file", content := os.urandom(1 << 20))
+        assert disk.push(receiver, name="copy", every="1h").sent_bytes > len(content)
+        assert other.client.disk("copy").read_bytes("file") == content
+        [copy] = server.client.standing_copies()
+        assert (copy.name, copy.every, copy.lag, copy.fault) == ("copy", timedelta(hours=1), timedelta(), None)
+        disk.stop_pushing(receiver.url)
+        assert disk.status().standing_copies == []
+        with pytest.raises(coppicefs.DeniedError, match="the receiver refused"):
+            disk.push(coppicefs.Receiver(receiver.url, token="wrong"))
+    finally:
+        other.stop(signal.SIGTERM)

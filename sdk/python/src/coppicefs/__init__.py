@@ -14,6 +14,7 @@ from ._errors import (
     UnavailableError,
 )
 from ._guest_files import GuestChange, GuestFile, GuestFiles
+from ._push import Receiver
 from ._results import (
     Change,
     CheckpointInfo,
@@ -27,7 +28,10 @@ from ._results import (
     Match,
     Merge,
     PackageChange,
+    Pushed,
+    PushProgress,
     Range,
+    StandingCopy,
     Status,
     Tally,
     Try,
@@ -76,12 +80,16 @@ __all__ = [
     "MergeConflictError",
     "NotFoundError",
     "PackageChange",
+    "PushProgress",
+    "Pushed",
     "Range",
+    "Receiver",
     "Sandbox",
     "SandboxReport",
     "SandboxResources",
     "SandboxStatus",
     "Secret",
+    "StandingCopy",
     "State",
     "Status",
     "Tally",

@@ -7,7 +7,7 @@ from pathlib import Path
 from ._commands import durations, variables
 from ._disks import Disk, FilePath, State, marks
 from ._durations import Seconds
-from ._results import Deleted, Message
+from ._results import Deleted, Message, StandingCopy
 from ._sandboxes import Sandbox, SandboxResources, Template, Workspace, boot, listed
 from ._transport import Transport
 
@@ -56,6 +56,11 @@ class Client:
         """Says how many bytes removing each disk or checkpoint would free. A disk counts with its checkpoints."""
         entries = self._transport.call("DiskService/MeasureSpace", {"disk": str(disk)}).get("entries", [])
         return {entry["ref"]: int(entry.get("exclusiveBytes", 0)) for entry in entries if "deleted" not in entry}
+
+    def standing_copies(self) -> list[StandingCopy]:
+        """Lists the pushes that the server repeats, with their lag."""
+        found = self._transport.call("PushService/ListStandingCopies", {})
+        return [StandingCopy._read(copy) for copy in found.get("copies", [])]
 
     def deleted(self, *labels: str) -> list[Deleted]:
         """Lists the disks and checkpoints that can be restored, in the order of deletion. Labels are as for `disks`."""

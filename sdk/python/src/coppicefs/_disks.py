@@ -6,15 +6,30 @@ import base64
 import io
 import os
 import subprocess
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 from ._durations import Seconds, _duration
-from ._errors import AttemptLostError, CoppiceError, MergeConflictError, NotFoundError
-from ._results import Change, CheckpointInfo, DiffSummary, Event, File, Match, Merge, Message, Range, Status, Try
+from ._errors import AttemptLostError, CoppiceError, MergeConflictError, NotFoundError, UnavailableError
+from ._push import Receiver
+from ._results import (
+    Change,
+    CheckpointInfo,
+    DiffSummary,
+    Event,
+    File,
+    Match,
+    Merge,
+    Message,
+    Pushed,
+    PushProgress,
+    Range,
+    Status,
+    Try,
+)
 from ._transport import Stream, Transport
 
 FilePath = str | os.PathLike[str]
@@ -201,6 +216,30 @@ class State:
         finally:
             self._transport.call("NodeService/Unmount", {"dir": str(folder)})
 
+    def push(
+        self,
+        to: Receiver | str,
+        *,
+        name: str = "",
+        force: bool = False,
+        every: Seconds | None = None,
+        progress: Callable[[PushProgress], object] | None = None,
+    ) -> Pushed:
+        """Copies this checkpoint, or this disk with its history, to another server, where it is called `name`.
+
+        It sends only what the receiver lacks. With `every`, the server then goes on pushing the disk at that interval.
+        """
+        receiver = Receiver(to) if isinstance(to, str) else to
+        request = {"ref": self.ref, "to": receiver._message(), "name": name, "force": force}
+        if every is not None:
+            request["every"] = _duration(every)
+        for message in self._stream("PushService/Push", [request]):
+            if "result" in message:
+                return Pushed._read(message["result"])
+            if progress is not None:
+                progress(PushProgress._read(message["progress"]))
+        raise UnavailableError("the push ended with no result", "unavailable")
+
     def delete(self, *, force: bool = False, purge: bool = False) -> None:
         """Deletes this checkpoint, or this disk with its checkpoints. Branches are not affected.
 
@@ -329,6 +368,10 @@ class Disk(State):
         """Schedules a checkpoint at each interval in which the disk has changed. An interval of 0 stops that."""
         schedule = {"every": _duration(interval), "keep": keep, "keepFor": _duration(keep_for)}
         self._call("DiskService/Update", {"ref": self.name, "schedule": schedule})
+
+    def stop_pushing(self, url: str = "", *, tenant: str = "", name: str = "") -> None:
+        """Stops the disk's standing copies, or those that match the arguments. Receivers keep what they have."""
+        self._call("PushService/StopStandingCopies", {"disk": self.name, "url": url, "tenant": tenant, "name": name})
 
     def rollback(self, to: Checkpoint | str | None = None, *, force: bool = False) -> Checkpoint:
         """Returns to a checkpoint, by default the last good one. The result holds the state that was replaced."""

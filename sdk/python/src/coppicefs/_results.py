@@ -199,6 +199,7 @@ class Status:
     last_try: Try | None
     fault: str | None
     unfinished_installs: list[UnfinishedInstall]
+    standing_copies: list[StandingCopy]
 
     @classmethod
     def _read(cls, m: Message) -> Status:
@@ -212,6 +213,7 @@ class Status:
             _optional_try(report, "lastTry"),
             m.get("fault"),
             [UnfinishedInstall(u["manager"], _path(u["dir"]), u["sign"]) for u in report.get("unfinishedInstalls", [])],
+            [StandingCopy._read(copy) for copy in m.get("standingCopies", [])],
         )
 
 
@@ -382,3 +384,52 @@ class File:
     @classmethod
     def _read(cls, m: Message) -> File:
         return cls(_path(m["name"]), m["mode"], int(m.get("size", 0)), _time(m["modified"]))
+
+
+@dataclass(frozen=True)
+class PushProgress:
+    sent_bytes: int
+    sent_checkpoints: int
+    total_checkpoints: int
+    interruption: str | None
+    """While the server is reconnecting, why the connection broke."""
+
+    @classmethod
+    def _read(cls, m: Message) -> PushProgress:
+        sent, total = m.get("sentCheckpoints", 0), m.get("totalCheckpoints", 0)
+        return cls(int(m.get("sentBytes", 0)), sent, total, m.get("interruption"))
+
+
+@dataclass(frozen=True)
+class Pushed:
+    sent_bytes: int
+    sent_checkpoints: int
+    checkpoint: str
+    """The source's ref of the newest state that was pushed."""
+    name: str
+    """The disk's name at the receiver."""
+
+    @classmethod
+    def _read(cls, m: Message) -> Pushed:
+        return cls(int(m.get("sentBytes", 0)), m.get("sentCheckpoints", 0), m["checkpoint"], m["name"])
+
+
+@dataclass(frozen=True)
+class StandingCopy:
+    """A push that the server repeats. `tenant` and `name` are those at the receiver."""
+
+    disk: str
+    url: str
+    tenant: str | None
+    name: str
+    every: timedelta
+    copied: datetime | None
+    """The receiver is known to have the disk as it was at this time."""
+    lag: timedelta
+    fault: str | None
+
+    @classmethod
+    def _read(cls, m: Message) -> StandingCopy:
+        every, lag = (timedelta(seconds=float(m[key].removesuffix("s"))) for key in ("every", "lag"))
+        copied = _optional_time(m, "copied")
+        return cls(m["disk"], m["url"], m.get("tenant"), m["name"], every, copied, lag, m.get("fault"))
