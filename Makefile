@@ -26,12 +26,13 @@ SEQUENTIAL := %/acl %/diff3 %/filesys %/linkfs %/objectfs %/result %/slotfile
 export GORACE ?= clear_shadow_mmap_threshold=1073741824
 SEEDS ?= 10000
 CLUSTER_SEEDS ?= 2000
+FLEET_SEEDS ?= 2000
 LINK_SEEDS ?= 5000
 MERGE_SEEDS ?= 10000
 FUZZTIME ?= 30s
 SOAK_TIME ?= 30m
 
-.PHONY: build guest base-image run cluster test race lint e2e outside e2e-deps soak cluster-soak link-soak merge-soak system-soak fuzz bench dist dist-test generate release-api clean
+.PHONY: build guest base-image run cluster test race lint e2e outside e2e-deps soak cluster-soak fleet-soak link-soak merge-soak system-soak fuzz bench dist dist-test generate release-api clean
 
 build: ## Write bin/coppice.
 	CGO_ENABLED=0 go build -tags $(LEAN) -o bin/coppice ./cmd/coppice
@@ -114,6 +115,9 @@ soak: ## Run the model test on many seeds.
 
 cluster-soak: ## Run the cluster's simulation on many seeds.
 	go test -timeout 0 -tags $(LEAN),lockorder -run TestClusterHistories ./engine -cluster-seeds $(CLUSTER_SEEDS)
+
+fleet-soak: ## Run the fleet's simulation on many seeds.
+	go test -timeout 0 -tags $(LEAN),lockorder -run TestFleetHistories ./engine -fleet-seeds $(FLEET_SEEDS)
 
 link-soak: ## Run the linked disk's model test on many seeds.
 	go test -timeout 0 -tags $(LEAN),lockorder -run OfALinkedDisk ./engine -link-seeds $(LINK_SEEDS)

@@ -31,6 +31,7 @@ func TestMain(m *testing.M) {
 	if testing.Short() { // as under the race detector, which makes a history twenty times slower
 		for name, few := range map[string]string{
 			"seeds": "8", "cluster-seeds": "2", "link-seeds": "3", "merge-seeds": "6", "replay-seeds": "5",
+			"fleet-seeds": "2",
 		} {
 			must(0, flag.Set(name, few))
 		}
