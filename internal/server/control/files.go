@@ -202,6 +202,11 @@ func (fileService) WriteFile(
 		return nil, err
 	}
 	defer content.Close()
+	done, err := admitFileChange(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	defer done()
 	stored, err := objects.Put(engine.NewObject{
 		Key: name, Sums: engine.Sums{ETag: hex.EncodeToString(digest.Sum(nil))}, KeepLinks: true,
 	}, content)
@@ -215,5 +220,10 @@ func (fileService) RemoveFile(
 	if err != nil {
 		return nil, err
 	}
+	done, err := admitFileChange(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	defer done()
 	return &coppicev1.RemoveFileResponse{}, pathError(name, objects.Unlink(name))
 }

@@ -25,6 +25,8 @@ type Fleet interface {
 	FetchImage(context.Context, engine.Ref) error
 	// ImageRemoved ends the other clusters' copies of any image that this one no longer has.
 	ImageRemoved(context.Context)
+	// LockSandboxRecord admits one change to a file of the SandboxesTenant, unless a move has frozen it.
+	LockSandboxRecord(ctx context.Context, path string) (unlock func(), err error)
 }
 
 type fleetKey struct{}
@@ -98,6 +100,17 @@ func watchImages(ctx context.Context) (check func()) {
 			fleetOf(ctx).ImageRemoved(ctx)
 		}
 	}
+}
+
+// SandboxesTenant holds the records of a cluster's sandboxes.
+const SandboxesTenant = "coppice-sandboxes"
+
+// admitFileChange comes before each change to a file, and done comes after it.
+func admitFileChange(ctx context.Context, path string) (done func(), err error) {
+	if fleetOf(ctx) == nil || caller(ctx).Tenant() != SandboxesTenant {
+		return func() {}, nil
+	}
+	return fleetOf(ctx).LockSandboxRecord(ctx, path)
 }
 
 type fleetService struct{}

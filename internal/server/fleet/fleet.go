@@ -32,6 +32,7 @@ import (
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/backoff"
 	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/internal/server/control"
 	"github.com/coppicefs/coppice/internal/server/fleet/internal/message"
 )
 
@@ -56,7 +57,9 @@ type Options struct {
 	// Removing runs remove, which removes a tenant from this cluster. If that succeeds, it unmounts the server's mounts
 	// of the tenant.
 	Removing func(tenant string, remove func() error) error
-	Log      *slog.Logger
+	// Sandboxes is nil if this node runs none.
+	Sandboxes Sandboxes
+	Log       *slog.Logger
 }
 
 // Fleet is one cluster's part in a fleet, for as long as one engine runs. It is safe for concurrent use.
@@ -69,6 +72,10 @@ type Fleet struct {
 	routes   *routeCache
 
 	imageDisks nameLocks // a disk's is held while an image of it is copied to here
+
+	sandboxRecords  *records
+	sandboxWrites   nameLocks // a tenant's is held while its sandboxes' records change
+	frozenSandboxes sync.Map  // has the tenants whose records a move has copied, until their seals
 
 	loaded     chan struct{}                      // closed once the records have been read
 	membership atomic.Pointer[message.Membership] // as it is stored, or nil
@@ -103,7 +110,7 @@ func Start(e *engine.Engine, opts Options) (*Fleet, error) {
 		adopting: newLock(), adding: newLock(), changed: newSignal(), transfers: map[uint64]*transfer{},
 	}
 	f.ctx, f.stop = context.WithCancel(context.Background())
-	f.records = &records{ctx: f.ctx, engine: e, lock: newLock()}
+	f.records, f.sandboxRecords = newRecords(f.ctx, e, recordsTenant), newRecords(f.ctx, e, control.SandboxesTenant)
 	e.OnEnd(f.stop)
 	if e.ReadOnly() { // A read-only copy of a member must not act as that member.
 		close(f.loaded)
@@ -204,12 +211,9 @@ func isTransient(err error) bool {
 	}, func(kind error) bool { return errors.Is(err, kind) })
 }
 
-// sandboxesTenant holds the records of a cluster's sandboxes.
-const sandboxesTenant = "coppice-sandboxes"
-
 // StaysWithCluster reports whether each cluster has its own tenant of a name.
 func StaysWithCluster(tenant string) bool {
-	return tenant == engine.DefaultTenant || tenant == recordsTenant || tenant == sandboxesTenant
+	return tenant == engine.DefaultTenant || tenant == recordsTenant || tenant == control.SandboxesTenant
 }
 
 // Allows reports whether a tenant with the given regions may be in a region. No regions allow any.

@@ -48,6 +48,9 @@ func (f *Fleet) isGarbage(move engine.Move) bool {
 func (f *Fleet) discardArrival(ctx context.Context, tenant string) error {
 	for _, move := range f.engine.Moves() {
 		if move.Tenant == tenant && f.isGarbage(move) {
+			if err := f.dropSandboxRecords(ctx, tenant); err != nil {
+				return err
+			}
 			return f.engine.DiscardArrival(ctx, tenant, move.Generation)
 		}
 	}

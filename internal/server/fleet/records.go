@@ -24,7 +24,7 @@ const (
 	directoryFile  = "directory.json"  // the directory's view, which may be yet to be flushed
 	placementsDir  = "tenants"
 	copiesDir      = "images"
-	scratchFile    = "scratch"
+	scratchFile    = "scratch.tmp"
 
 	recordsFormat = 1
 )
@@ -32,12 +32,18 @@ const (
 func placementFile(tenant string) string { return placementsDir + "/" + tenant }
 func copyFile(ref string) string         { return copiesDir + "/" + ref }
 
+// records is the disk of records of one of the server's own tenants.
 type records struct {
+	tenant string
 	ctx    context.Context
 	engine *engine.Engine
 
 	lock  lock
 	files *engine.Files // nil until the disk is first used
+}
+
+func newRecords(ctx context.Context, e *engine.Engine, tenant string) *records {
+	return &records{tenant: tenant, ctx: ctx, engine: e, lock: newLock()}
 }
 
 // use runs work on the records' disk, with the lock held. If there is no disk, it makes one or fails with ErrNotFound.
@@ -55,15 +61,16 @@ func (r *records) use(create bool, work func(*engine.Files) error) error {
 }
 
 func (r *records) open(create bool) error {
-	if !r.engine.WhereIsTenant(recordsTenant).Here {
+	if !r.engine.WhereIsTenant(r.tenant).Here {
 		if !create {
 			return engine.ErrNotFound
 		}
-		if _, err := r.engine.CreateTenant(r.ctx, recordsTenant, engine.TenantOptions{}); err != nil {
+		_, err := r.engine.CreateTenant(r.ctx, r.tenant, engine.TenantOptions{})
+		if ignore(engine.ErrExists, err) != nil {
 			return err
 		}
 	}
-	a, err := r.engine.In(recordsTenant)
+	a, err := r.engine.In(r.tenant)
 	if err != nil {
 		return err
 	}
@@ -76,9 +83,19 @@ func (r *records) open(create bool) error {
 	return err
 }
 
-// read fills in a record, and reports whether there is one.
-func (r *records) read(name string, record proto.Message) (found bool, err error) {
-	var text []byte
+// close ends the session on the disk, until the next use.
+func (r *records) close() {
+	if r.lock.acquire(r.ctx) != nil {
+		return
+	}
+	defer r.lock.release()
+	if r.files != nil {
+		_ = r.files.Close() // Whoever needs a write to be durable syncs it.
+		r.files = nil
+	}
+}
+
+func (r *records) readFile(name string) (text []byte, err error) {
 	err = r.use(false, func(files *engine.Files) error {
 		attr, err := files.Resolve(name)
 		if err != nil {
@@ -92,6 +109,12 @@ func (r *records) read(name string, record proto.Message) (found bool, err error
 		text, err = io.ReadAll(io.NewSectionReader(file, 0, maxMessageBytes))
 		return err
 	})
+	return text, err
+}
+
+// read fills in a record, and reports whether there is one.
+func (r *records) read(name string, record proto.Message) (found bool, err error) {
+	text, err := r.readFile(name)
 	if err != nil {
 		return false, ignore(engine.ErrNotFound, err)
 	}
@@ -114,6 +137,10 @@ func (r *records) write(name string, record proto.Message) error {
 	if err != nil {
 		return err
 	}
+	return r.writeFile(name, text)
+}
+
+func (r *records) writeFile(name string, text []byte) error {
 	return r.use(true, func(files *engine.Files) error {
 		if err := files.Unlink(engine.Root, scratchFile); ignore(engine.ErrNotFound, err) != nil {
 			return err
@@ -168,6 +195,21 @@ func (r *records) remove(name string) error {
 	return ignore(engine.ErrNotFound, err)
 }
 
+// removeDir removes a directory with its records, if there is one.
+func (r *records) removeDir(dir string) error {
+	names, err := r.list(dir)
+	if err != nil {
+		return err
+	}
+	for _, name := range names {
+		if err := r.remove(path.Join(dir, name)); err != nil {
+			return err
+		}
+	}
+	err = r.use(false, func(files *engine.Files) error { return files.Rmdir(engine.Root, dir) })
+	return ignore(engine.ErrNotFound, err)
+}
+
 // sync makes the records so far outlast a crash.
 func (r *records) sync() error { return r.use(false, (*engine.Files).Sync) }
 
@@ -190,7 +232,7 @@ func (r *records) erase() error {
 	return r.use(false, func(files *engine.Files) error {
 		r.files = nil
 		_ = files.Close() // Nothing that it wrote is wanted.
-		return r.engine.RemoveTenant(r.ctx, recordsTenant, engine.RemoveOptions{Force: true})
+		return r.engine.RemoveTenant(r.ctx, r.tenant, engine.RemoveOptions{Force: true})
 	})
 }
 

@@ -44,7 +44,7 @@ func (f *Fleet) sendOnce(t *transfer) error {
 	outcome := stageAbandoned
 	if !t.isAbandoned() {
 		outcome = stageDone
-		if err := f.opts.Removing(tenant, func() error { return nil }); err != nil {
+		if err := f.forgetSandboxes(t.ctx, tenant); err != nil {
 			return err
 		}
 	}
@@ -75,10 +75,13 @@ func (f *Fleet) stream(ctx context.Context, t *transfer) error {
 	}
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	sandboxes := &sandboxMove{f: f, move: t.move}
+	defer sandboxes.end()
 	var sentBefore int64
 	t.locked(func() { sentBefore = t.progress.SentBytes })
 	return f.engine.SendTenant(ctx, tenant, conn, engine.MoveOptions{
 		To: to.GetName(), Generation: t.move.GetGeneration(), BucketURL: t.move.GetBucketUrl(),
+		BeforeSeal: sandboxes.beforeSeal,
 		Progress: func(p engine.PushProgress) {
 			p.SentBytes += sentBefore
 			t.locked(func() { t.progress, t.fault = p, nil })

@@ -110,6 +110,8 @@ func (f *Fleet) answer(ctx context.Context, from uint64, call proto.Message) (pr
 		return f.measure(ctx, call)
 	case *message.Follow:
 		return f.follow(ctx, call)
+	case *message.SandboxRecords:
+		return &message.Done{}, f.receiveSandboxRecords(ctx, call)
 	case *message.ListImages:
 		return f.ownImages(ctx)
 	case *message.Unshare:

@@ -77,8 +77,13 @@ func (h *Host) authenticate(r *http.Request, trusted bool) (c caller, err error)
 	}
 	if c.status, err = c.GetStatus(r.Context(), &coppicev1.GetStatusRequest{}); err != nil {
 		c.Close()
+		return c, err
 	}
-	return c, err
+	if _, isHeld := h.movingTenants.Load(c.status.GetTenant()); isHeld {
+		c.Close()
+		return c, errMoving
+	}
+	return c, nil
 }
 
 // A right is something that a caller may have over a sandbox. Each includes those before it.

@@ -80,6 +80,8 @@ type Host struct {
 	memoryFiles                     memoryFiles
 	mappingWarning, cpuLimitWarning sync.Once
 
+	movingTenants sync.Map // has the hold on each tenant that is about to move
+
 	authorityMu sync.Mutex
 	authority   *egress.Authority // nil until a sandbox needs it
 

@@ -2003,6 +2003,68 @@ func (*CheckCopies) Descriptor() ([]byte, []int) {
 	return file_internal_server_fleet_internal_message_message_proto_rawDescGZIP(), []int{31}
 }
 
+// SandboxRecords gives a move's destination some of the records of the tenant's sandboxes.
+type SandboxRecords struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Generation uint64                 `protobuf:"varint,1,opt,name=generation,proto3" json:"generation,omitempty"`
+	// True if these replace any that were sent before.
+	First         bool              `protobuf:"varint,2,opt,name=first,proto3" json:"first,omitempty"`
+	Files         map[string][]byte `protobuf:"bytes,3,rep,name=files,proto3" json:"files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SandboxRecords) Reset() {
+	*x = SandboxRecords{}
+	mi := &file_internal_server_fleet_internal_message_message_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SandboxRecords) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SandboxRecords) ProtoMessage() {}
+
+func (x *SandboxRecords) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_server_fleet_internal_message_message_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SandboxRecords.ProtoReflect.Descriptor instead.
+func (*SandboxRecords) Descriptor() ([]byte, []int) {
+	return file_internal_server_fleet_internal_message_message_proto_rawDescGZIP(), []int{32}
+}
+
+func (x *SandboxRecords) GetGeneration() uint64 {
+	if x != nil {
+		return x.Generation
+	}
+	return 0
+}
+
+func (x *SandboxRecords) GetFirst() bool {
+	if x != nil {
+		return x.First
+	}
+	return false
+}
+
+func (x *SandboxRecords) GetFiles() map[string][]byte {
+	if x != nil {
+		return x.Files
+	}
+	return nil
+}
+
 var File_internal_server_fleet_internal_message_message_proto protoreflect.FileDescriptor
 
 const file_internal_server_fleet_internal_message_message_proto_rawDesc = "" +
@@ -2141,7 +2203,17 @@ const file_internal_server_fleet_internal_message_message_proto_rawDesc = "" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\"\x1b\n" +
 	"\aUnshare\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\"\r\n" +
-	"\vCheckCopies*@\n" +
+	"\vCheckCopies\"\xc0\x01\n" +
+	"\x0eSandboxRecords\x12\x1e\n" +
+	"\n" +
+	"generation\x18\x01 \x01(\x04R\n" +
+	"generation\x12\x14\n" +
+	"\x05first\x18\x02 \x01(\bR\x05first\x12>\n" +
+	"\x05files\x18\x03 \x03(\v2(.coppice.fleet.SandboxRecords.FilesEntryR\x05files\x1a8\n" +
+	"\n" +
+	"FilesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01*@\n" +
 	"\x05State\x12\x11\n" +
 	"\rSTATE_JOINING\x10\x00\x12\x10\n" +
 	"\fSTATE_ACTIVE\x10\x01\x12\x12\n" +
@@ -2160,7 +2232,7 @@ func file_internal_server_fleet_internal_message_message_proto_rawDescGZIP() []b
 }
 
 var file_internal_server_fleet_internal_message_message_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_internal_server_fleet_internal_message_message_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
+var file_internal_server_fleet_internal_message_message_proto_msgTypes = make([]protoimpl.MessageInfo, 34)
 var file_internal_server_fleet_internal_message_message_proto_goTypes = []any{
 	(State)(0),                     // 0: coppice.fleet.State
 	(*View)(nil),                   // 1: coppice.fleet.View
@@ -2195,37 +2267,40 @@ var file_internal_server_fleet_internal_message_message_proto_goTypes = []any{
 	(*SendImage)(nil),              // 30: coppice.fleet.SendImage
 	(*Unshare)(nil),                // 31: coppice.fleet.Unshare
 	(*CheckCopies)(nil),            // 32: coppice.fleet.CheckCopies
-	(*v1.TenantMove)(nil),          // 33: coppice.v1.TenantMove
-	(*anypb.Any)(nil),              // 34: google.protobuf.Any
-	(*v1.CreateTenantRequest)(nil), // 35: coppice.v1.CreateTenantRequest
-	(*v1.SetTenantRequest)(nil),    // 36: coppice.v1.SetTenantRequest
-	(*v1.RemoveTenantRequest)(nil), // 37: coppice.v1.RemoveTenantRequest
-	(*v1.FleetCluster)(nil),        // 38: coppice.v1.FleetCluster
+	(*SandboxRecords)(nil),         // 33: coppice.fleet.SandboxRecords
+	nil,                            // 34: coppice.fleet.SandboxRecords.FilesEntry
+	(*v1.TenantMove)(nil),          // 35: coppice.v1.TenantMove
+	(*anypb.Any)(nil),              // 36: google.protobuf.Any
+	(*v1.CreateTenantRequest)(nil), // 37: coppice.v1.CreateTenantRequest
+	(*v1.SetTenantRequest)(nil),    // 38: coppice.v1.SetTenantRequest
+	(*v1.RemoveTenantRequest)(nil), // 39: coppice.v1.RemoveTenantRequest
+	(*v1.FleetCluster)(nil),        // 40: coppice.v1.FleetCluster
 }
 var file_internal_server_fleet_internal_message_message_proto_depIdxs = []int32{
 	2,  // 0: coppice.fleet.View.members:type_name -> coppice.fleet.Member
 	3,  // 1: coppice.fleet.View.moves:type_name -> coppice.fleet.Move
 	0,  // 2: coppice.fleet.Member.state:type_name -> coppice.fleet.State
 	1,  // 3: coppice.fleet.Membership.view:type_name -> coppice.fleet.View
-	33, // 4: coppice.fleet.Placement.last_move:type_name -> coppice.v1.TenantMove
+	35, // 4: coppice.fleet.Placement.last_move:type_name -> coppice.v1.TenantMove
 	1,  // 5: coppice.fleet.Request.view:type_name -> coppice.fleet.View
-	34, // 6: coppice.fleet.Request.call:type_name -> google.protobuf.Any
+	36, // 6: coppice.fleet.Request.call:type_name -> google.protobuf.Any
 	1,  // 7: coppice.fleet.Response.view:type_name -> coppice.fleet.View
-	34, // 8: coppice.fleet.Response.answer:type_name -> google.protobuf.Any
+	36, // 8: coppice.fleet.Response.answer:type_name -> google.protobuf.Any
 	2,  // 9: coppice.fleet.Inspect.reach:type_name -> coppice.fleet.Member
 	1,  // 10: coppice.fleet.Join.view:type_name -> coppice.fleet.View
-	35, // 11: coppice.fleet.ChangeTenant.create:type_name -> coppice.v1.CreateTenantRequest
-	36, // 12: coppice.fleet.ChangeTenant.set:type_name -> coppice.v1.SetTenantRequest
-	37, // 13: coppice.fleet.ChangeTenant.remove:type_name -> coppice.v1.RemoveTenantRequest
-	38, // 14: coppice.fleet.Load.cluster:type_name -> coppice.v1.FleetCluster
+	37, // 11: coppice.fleet.ChangeTenant.create:type_name -> coppice.v1.CreateTenantRequest
+	38, // 12: coppice.fleet.ChangeTenant.set:type_name -> coppice.v1.SetTenantRequest
+	39, // 13: coppice.fleet.ChangeTenant.remove:type_name -> coppice.v1.RemoveTenantRequest
+	40, // 14: coppice.fleet.Load.cluster:type_name -> coppice.v1.FleetCluster
 	24, // 15: coppice.fleet.Load.tenants:type_name -> coppice.fleet.TenantLoad
 	29, // 16: coppice.fleet.Receive.images:type_name -> coppice.fleet.Images
 	27, // 17: coppice.fleet.Images.images:type_name -> coppice.fleet.Image
-	18, // [18:18] is the sub-list for method output_type
-	18, // [18:18] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	34, // 18: coppice.fleet.SandboxRecords.files:type_name -> coppice.fleet.SandboxRecords.FilesEntry
+	19, // [19:19] is the sub-list for method output_type
+	19, // [19:19] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_internal_server_fleet_internal_message_message_proto_init() }
@@ -2244,7 +2319,7 @@ func file_internal_server_fleet_internal_message_message_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_server_fleet_internal_message_message_proto_rawDesc), len(file_internal_server_fleet_internal_message_message_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   32,
+			NumMessages:   34,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
