@@ -121,8 +121,10 @@ func (f *Fleet) open(ctx context.Context, to *message.Member, call proto.Message
 	if err != nil {
 		return nil, nil, unreachable{to.GetName(), err}
 	}
-	m, response := f.membership.Load(), &message.Response{}
-	request := &message.Request{Protocol: protocol, To: to.GetId(), From: m.GetSelf(), View: m.GetView(), Call: body}
+	request := &message.Request{
+		Protocol: protocol, To: to.GetId(), From: f.membership.Load().GetSelf(), View: f.routingView(), Call: body,
+	}
+	response := &message.Response{}
 	if err := exchange(ctx, conn, request, response); err != nil {
 		_ = conn.Close()
 		return nil, nil, unreachable{to.GetName(), err}

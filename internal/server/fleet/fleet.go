@@ -79,6 +79,7 @@ type Fleet struct {
 
 	loaded     chan struct{}                      // closed once the records have been read
 	membership atomic.Pointer[message.Membership] // as it is stored, or nil
+	former     atomic.Pointer[message.View]       // that of the fleet from which it was drained, if it is in no other
 	directory  atomic.Pointer[directory]          // nil unless this cluster holds it
 	adopting   lock                               // held while the membership changes
 	adding     lock                               // held while a cluster joins this one's directory

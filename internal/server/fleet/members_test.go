@@ -81,6 +81,7 @@ func TestRemovingAClusterDrainsItFirst(t *testing.T) {
 	require.Equal(t, "c", a.routeTo("paris"))
 	require.Equal(t, "kept", must(c.read("paris", "d", "f")))
 	require.Equal(t, []string{"default@"}, b.tenants())
+	require.Equal(t, "c", b.routeTo("paris"), "its clients may know no other address")
 	eventually(t, func() bool { return !b.engine().WhereIsTenant(recordsTenant).Here })
 
 	require.ErrorContains(t, a.remove("c", false), `no cluster that can take tenant "paris" is in the region eu`)

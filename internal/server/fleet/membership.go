@@ -39,6 +39,15 @@ func (f *Fleet) others() []*message.Member {
 	return slices.DeleteFunc(m.GetView().Serving(), func(other *message.Member) bool { return other == m.Me() })
 }
 
+// routingView returns the view by which tenants are found, or nil. A cluster that has been drained goes on routing to
+// its former fleet, since clients may know no other address, and their sessions would end if it refused their tokens.
+func (f *Fleet) routingView() *message.View {
+	if m := f.membership.Load(); m.Me() != nil {
+		return m.GetView()
+	}
+	return f.former.Load()
+}
+
 func (f *Fleet) requireMember(ctx context.Context) (*message.Membership, error) {
 	if err := f.awaitLoaded(ctx); err != nil {
 		return nil, err
@@ -52,10 +61,12 @@ func (f *Fleet) requireMember(ctx context.Context) (*message.Membership, error) 
 
 // adopt stores a view and acts on it, if it is a later one of this cluster's fleet.
 func (f *Fleet) adopt(ctx context.Context, view *message.View) error {
+	if former := f.former.Load(); former != nil && view.Follows(former) {
+		f.former.CompareAndSwap(former, view)
+	}
 	isNews := func() bool {
 		m := f.membership.Load()
-		return m.Me() != nil && view.GetFleet() == m.GetView().GetFleet() &&
-			view.GetRevision() > m.GetView().GetRevision()
+		return m.Me() != nil && view.Follows(m.GetView())
 	}
 	if !isNews() {
 		return nil
@@ -100,7 +111,13 @@ func (f *Fleet) store(self uint64, view *message.View) error {
 }
 
 func (f *Fleet) setMembership(m *message.Membership) {
+	if m.Me() == nil && f.membership.Load().Me().Draining() {
+		f.former.Store(m.GetView())
+	}
 	f.membership.Store(m)
+	if m.Me() != nil {
+		f.former.Store(nil)
+	}
 	for _, t := range f.updateTransfers(m) {
 		f.spawn(func() { f.send(t) })
 	}

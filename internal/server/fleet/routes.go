@@ -121,7 +121,7 @@ func (f *Fleet) route(ctx context.Context, l locator, stale string) (Route, erro
 			return f.localRoute(here.GetTenant(), here.GetRegions()), nil
 		}
 		s, cached := f.routes.sightings.Get(l)
-		m := f.membership.Load().GetView().Member(s.member)
+		m := f.routingView().Member(s.member)
 		if !cached || m == nil || m.GetName() == stale || time.Now().After(s.expires) {
 			var err error
 			if s, err = f.searchOnce(ctx, l); errors.Is(err, errPaused) {
@@ -130,12 +130,10 @@ func (f *Fleet) route(ctx context.Context, l locator, stale string) (Route, erro
 				return Route{}, err
 			}
 		}
-		// Otherwise the tenant has just arrived here, or its cluster has just left.
-		if own := f.membership.Load(); s.member != own.GetSelf() && own.GetView().Member(s.member) != nil {
-			cluster := clusterOf(own.GetView().Member(s.member))
-			return Route{Tenant: s.location.GetTenant(), Cluster: cluster, Regions: s.location.GetRegions()}, nil
+		if m := f.routingView().Member(s.member); m != nil && s.member != f.membership.Load().GetSelf() {
+			return Route{Tenant: s.location.GetTenant(), Cluster: clusterOf(m), Regions: s.location.GetRegions()}, nil
 		}
-		f.routes.forget(l)
+		f.routes.forget(l) // The tenant has just arrived here, or its cluster has just left.
 	}
 	return Route{}, errPaused
 }
@@ -151,7 +149,7 @@ func (f *Fleet) searchOnce(ctx context.Context, l locator) (sighting, error) {
 			f.routes.sightings.Add(l, s)
 		} else if errors.Is(err, errNoTenant) {
 			f.routes.forget(l)
-			if l.tokenID != "" && len(f.others()) > 0 {
+			if l.tokenID != "" && f.routingView() != nil {
 				f.routes.misses.Add(l, time.Now().Add(missLifetime))
 			}
 		}
@@ -174,7 +172,7 @@ func (f *Fleet) search(ctx context.Context, l locator) (sighting, error) {
 	if err := f.awaitLoaded(ctx); err != nil {
 		return sighting{}, err
 	}
-	if f.membership.Load().Me() == nil {
+	if f.routingView() == nil {
 		return sighting{}, errNoTenant
 	}
 	if _, known := f.routes.sightings.Peek(l); !known && l.tokenID != "" && f.lookHere(l).GetTenant() == "" {
@@ -193,7 +191,7 @@ func (f *Fleet) search(ctx context.Context, l locator) (sighting, error) {
 	if err != nil || s.location.GetHere() {
 		return s, err
 	}
-	if to := f.membership.Load().GetView().MemberNamed(s.location.GetMovedTo()); to != nil {
+	if to := f.routingView().MemberNamed(s.location.GetMovedTo()); to != nil {
 		call := &message.Locate{Tenant: l.tenant, TokenId: l.tokenID, Wait: true}
 		for r := range askEach[*message.Location](ctx, f, []*message.Member{to}, call) {
 			if r.answer.GetHere() {
@@ -210,7 +208,7 @@ func (f *Fleet) askWhere(ctx context.Context, l locator) (sighting, error) {
 	if here := f.lookHere(l); here.GetMovedTo() != "" {
 		return sighting{location: here}, nil
 	}
-	members, err := f.membership.Load().GetView().Serving(), errNoTenant
+	members, err := f.routingView().Serving(), errNoTenant
 	for r := range askEach[*message.Location](ctx, f, members, &message.Locate{Tenant: l.tenant, TokenId: l.tokenID}) {
 		if r.answer.GetHere() || r.answer.GetMovedTo() != "" {
 			return sightingIn(r), nil

@@ -44,7 +44,9 @@ func TestSandboxesRecordsAreFrozenAndMoveWithTheirTenant(t *testing.T) {
 	must(a.create("acme", "a"))
 	must(a.create(control.SandboxesTenant, ""))
 	must(b.create(control.SandboxesTenant, ""))
-	write := func(s *server, path, text string) error { return s.write(control.SandboxesTenant, "records", path, text) }
+	write := func(s *server, path, text string) error {
+		return s.write(control.SandboxesTenant, "records", path, text)
+	}
 	list := func(s *server) []string { return must(s.fleet().sandboxRecords.list("acme")) }
 	require.NoError(t, write(a, "acme/box.json", "first"))
 	require.NoError(t, write(a, "acme/limits", "limits"))

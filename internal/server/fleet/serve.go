@@ -33,8 +33,7 @@ func (f *Fleet) ServeConn(conn net.Conn) {
 	}
 	respond := func(answer proto.Message, err error) error {
 		response := responseWith(answer, err)
-		ours, theirs := f.membership.Load().GetView(), request.GetView()
-		if ours.GetFleet() == theirs.GetFleet() && ours.GetRevision() > theirs.GetRevision() {
+		if ours := f.membership.Load().GetView(); ours.Follows(request.GetView()) {
 			response.View = ours
 		}
 		return writeMessage(conn, response)

@@ -10,6 +10,11 @@ func find[T any](items []*T, match func(*T) bool) *T {
 	return nil
 }
 
+// Follows reports whether this is a later view of the same fleet as another.
+func (v *View) Follows(other *View) bool {
+	return v.GetFleet() == other.GetFleet() && v.GetRevision() > other.GetRevision()
+}
+
 // Member returns the member with an id, or nil.
 func (v *View) Member(id uint64) *Member {
 	return find(v.GetMembers(), func(m *Member) bool { return m.GetId() == id })
