@@ -166,6 +166,9 @@ func (c *connection) start(r request) bool {
 // answer sends the reply to a request. If the engine can no longer serve the disk, it ends the connection instead. The
 // client then finds the server that can, and learns there whether the request took effect.
 func (c *connection) answer(r request, reply *wire.Reply, payload []byte, err error) {
+	if err != nil && errors.Is(c.access.Err(), engine.ErrMoved) { // The error may be only that the disk has gone.
+		err = engine.ErrMoved
+	}
 	if errors.Is(err, engine.ErrUnavailable) || errors.Is(err, engine.ErrClosed) {
 		c.end(err)
 	}
