@@ -91,7 +91,11 @@ func (f *Fleet) enter(ctx context.Context, self uint64, view *message.View) erro
 	if m.Me() != nil && m.GetView().GetFleet() == view.GetFleet() && m.GetSelf() == self {
 		return nil
 	}
-	if d := f.directory.Load(); m.Me() != nil || d != nil && d.latest().GetFleet() != view.GetFleet() {
+	d := f.directory.Load()
+	if d == nil && self == view.GetDirectory() {
+		return errNoFleet // It has just been dissolved.
+	}
+	if m.Me() != nil || d != nil && d.latest().GetFleet() != view.GetFleet() {
 		return errs.New(engine.ErrExists, "the cluster is a member of another fleet")
 	}
 	return f.store(self, view)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"net"
 
-	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/server/fleet/internal/message"
 )
 
@@ -38,29 +37,32 @@ func (f *Fleet) receive(call *message.Receive, accept func() (net.Conn, error)) 
 	return f.engine.ReceiveTenant(ctx, conn)
 }
 
-// isGarbage reports whether something has arrived for a move that has since been abandoned.
-func (f *Fleet) isGarbage(move engine.Move) bool {
-	listed := f.membership.Load().GetView().MoveOf(move.Tenant)
-	return move.Stage == engine.MoveArriving && listed.GetGeneration() != move.Generation
+// garbageOf returns the generation of the abandoned move for which some of a tenant has arrived, or zero.
+func (f *Fleet) garbageOf(tenant string) uint64 {
+	where := f.engine.WhereIsTenant(tenant)
+	listed := f.membership.Load().GetView().MoveOf(tenant)
+	if where.Here || where.MovedTo != "" || where.Generation == listed.GetGeneration() {
+		return 0
+	}
+	return where.Generation
 }
 
 // discardArrival drops what has arrived of a tenant for an abandoned move. It needs the name's lock.
 func (f *Fleet) discardArrival(ctx context.Context, tenant string) error {
-	for _, move := range f.engine.Moves() {
-		if move.Tenant == tenant && f.isGarbage(move) {
-			if err := f.dropSandboxRecords(ctx, tenant); err != nil {
-				return err
-			}
-			return f.engine.DiscardArrival(ctx, tenant, move.Generation)
-		}
+	generation := f.garbageOf(tenant)
+	if generation == 0 {
+		return nil
 	}
-	return nil
+	if err := f.dropSandboxRecords(ctx, tenant); err != nil {
+		return err
+	}
+	return f.engine.DiscardArrival(ctx, tenant, generation)
 }
 
 // discardArrivals drops what has arrived for every abandoned move.
 func (f *Fleet) discardArrivals() error {
 	for _, move := range f.engine.Moves() {
-		if !f.isGarbage(move) {
+		if f.garbageOf(move.Tenant) == 0 {
 			continue
 		}
 		// A later move of the tenant may hold the lock for long, but it discards the garbage itself first.

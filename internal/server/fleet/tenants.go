@@ -160,7 +160,8 @@ func (f *Fleet) createHere(ctx context.Context, r *coppicev1.CreateTenantRequest
 		if err := f.checkUnmoving(name); err != nil { // The view may be one that the answer failed to replace.
 			return engine.Tenant{}, err
 		}
-		if err := f.discardArrival(ctx, name); err != nil {
+		// The request's own context would give its receipt to this change.
+		if err := f.discardArrival(f.ctx, name); err != nil {
 			return engine.Tenant{}, err
 		}
 	}
