@@ -90,6 +90,8 @@ var suites = []suite{
 	{"s3-objects", "minio", objects},
 	{"s3-large", "minio", largeObjects},
 	{"s3-listing", "", listing},
+	{"push-first", "", firstPushes},
+	{"push-second", "", secondPushes},
 	{"tenants-memory", "", manyTenants},
 	{"tenants-neighbour", "fio", neighbour},
 	{"bucket-flushing", "minio fio", withBucket(flushing)},
