@@ -408,10 +408,13 @@ class Pushed:
     """The source's ref of the newest state that was pushed."""
     name: str
     """The disk's name at the receiver."""
+    left_out: int
+    """Counts the older checkpoints that the receiver has had and removed, and so did not take again."""
 
     @classmethod
     def _read(cls, m: Message) -> Pushed:
-        return cls(int(m.get("sentBytes", 0)), m.get("sentCheckpoints", 0), m["checkpoint"], m["name"])
+        sent, left_out = m.get("sentCheckpoints", 0), m.get("leftOut", 0)
+        return cls(int(m.get("sentBytes", 0)), sent, m["checkpoint"], m["name"], left_out)
 
 
 @dataclass(frozen=True)
