@@ -64,7 +64,7 @@ func Dial(ctx context.Context, to engine.Receiver) (io.ReadWriteCloser, error) {
 	case ctx.Err() != nil:
 		return nil, ctx.Err()
 	}
-	kind, message := explain(err, to.URL)
+	message, kind := explain(err, to.URL)
 	if len(opts.Token) >= shortestSecret { // The message may quote the other end, which has seen the token.
 		message = strings.ReplaceAll(message, opts.Token, "...")
 	}
@@ -112,31 +112,31 @@ func requirePublic(address netip.Addr) error {
 }
 
 // explain says why a receiver could not be dialled. It names no address of the server's own network.
-func explain(err error, url string) (kind error, message string) {
+func explain(err error, url string) (message string, kind error) {
 	if errors.Is(err, errPrivate) {
-		return engine.ErrDenied, errPrivate.Error()
+		return errPrivate.Error(), engine.ErrDenied
 	}
 	if untrusted, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		return engine.ErrInvalid,
-			"cannot trust the receiver (" + untrusted.Err.Error() + "); check its name, or pass its CA with --to-ca"
+		return "cannot trust the receiver (" + untrusted.Err.Error() + "); check its name, or pass its CA with --to-ca",
+			engine.ErrInvalid
 	}
 	if lookUp, ok := errors.AsType[*net.DNSError](err); ok {
-		return engine.ErrUnavailable, "cannot find the address of the receiver " + lookUp.Name
+		return "cannot find the address of the receiver " + lookUp.Name, engine.ErrUnavailable
 	}
 	if failure, ok := errors.AsType[*net.OpError](err); ok {
-		return engine.ErrUnavailable, "cannot reach the receiver at " + url + ": " + failure.Err.Error()
+		return "cannot reach the receiver at " + url + ": " + failure.Err.Error(), engine.ErrUnavailable
 	}
 	answer, ok := errors.AsType[*connect.Error](err)
 	switch {
 	case !ok:
-		return engine.ErrUnavailable, "cannot reach the receiver: " + err.Error()
+		return "cannot reach the receiver: " + err.Error(), engine.ErrUnavailable
 	case !connect.IsWireError(answer):
-		return engine.ErrUnavailable, "no usable answer from " + url + " (" + answer.Message() +
-			"); check that it is a Coppice server's --listen port, and whether it uses TLS"
+		return "no usable answer from " + url + " (" + answer.Message() +
+			"); check that it is a Coppice server's --listen port, and whether it uses TLS", engine.ErrUnavailable
 	}
 	switch answer.Code() {
 	case connect.CodeUnimplemented:
-		return engine.ErrInvalid, answer.Message()
+		return answer.Message(), engine.ErrInvalid
 	case connect.CodeUnauthenticated, connect.CodePermissionDenied:
 		kind = engine.ErrDenied // An ErrBadToken would be taken for the caller's own.
 	case connect.CodeUnavailable:
@@ -144,5 +144,5 @@ func explain(err error, url string) (kind error, message string) {
 	default:
 		kind = engine.ErrInvalid
 	}
-	return kind, "the receiver refused: " + answer.Message()
+	return "the receiver refused: " + answer.Message(), kind
 }

@@ -46,7 +46,7 @@ func TestADialsErrorSaysWhatAnsweredAndHidesTheToken(t *testing.T) {
 		{older, engine.ErrInvalid, "runs an earlier release"},
 		{http.NotFoundHandler(), engine.ErrInvalid, "status 404, and not as Coppice does"},
 		{refuse(200, "<html>ECHO"), engine.ErrInvalid, "status 200, and not as Coppice does"},
-		{http.RedirectHandler("/elsewhere", 307), engine.ErrInvalid, "status 307"},
+		{http.RedirectHandler("/elsewhere", http.StatusTemporaryRedirect), engine.ErrInvalid, "status 307"},
 		{refuse(502, "ECHO"), engine.ErrUnavailable, "502 Bad Gateway"},
 		{refuse(401, `{"code": "unauthenticated", "message": "ECHO"}`), engine.ErrDenied, "the receiver refused"},
 		{refuse(503, `{"code": "unavailable", "message": "no leader"}`), engine.ErrUnavailable, "no leader"},
