@@ -98,7 +98,8 @@ func TestAWorkspaceOutlastsPausesAndIsBranchedByForks(t *testing.T) {
 	require.Equal(t, "done", m.sh(`coppice merge project follower > /dev/null; show follower result`))
 
 	t.Log("a sandbox never mounts a later disk of the same name")
-	m.sh(`coppice rm project; refused 'coppice restore project' sb resume box; coppice create project
+	m.sh(`refused 'sandbox stop box' coppice rm project; refused 'sandbox stop box' coppice rm data
+		coppice rm project --force; refused 'coppice restore project' sb resume box; coppice create project
 		refused 'has been removed' sb resume box; refused 'has been removed' sb fork box child
 		coppice rm project --purge; coppice restore project; x box test -e /work/result`)
 
@@ -123,6 +124,7 @@ func TestTemplatesRollbacksAndTokensWithWorkspaces(t *testing.T) {
 		refused 'the workspace none' mk box --from base --workspace none:/work
 		refused 'needs /dev' mk box --from base --workspace data:/; refused absolute mk box --workspace data:work
 		refused 'would hide' mk box --from base --workspace data:/work --workspace project:/work/
+		coppice checkpoint data brief --ttl 1h; refused 'ttl 0' mk box --from base --workspace data@brief:/data
 		coppice template create ready --from base --memory 128M --workspace project:/work $GUEST
 		on project 'echo newer > src/file'; mkdir bucket; echo object > bucket/key
 		coppice create view --link "file://$PWD/bucket"; coppice checkpoint data v1
@@ -151,7 +153,15 @@ func TestTemplatesRollbacksAndTokensWithWorkspaces(t *testing.T) {
 		sb pause box; ! wait $! || false; show project-box src/file
 		on project-box 'echo later > later' 2> /dev/null; x box cat /work/later
 		refused 'is in a try' coppice try project-box -- coppice sandbox rollback box@one; state`))
-	m.sh(`coppice rm project-box@box-one; refused 'has been removed' sb rollback box@one; sb rm box@one`)
+	m.sh(`refused 'sandbox rm box@one' coppice rm project-box@box-one; coppice rm project-box@box-one --force
+		refused 'has been removed' sb rollback box@one; sb rm box@one`)
+
+	t.Log("an open file keeps its content, though the checkpoint that the sandbox resumes from has been removed")
+	require.Equal(t, "opened", m.sh(`x box 'echo opened > /work/open; sleep 9999 3< /work/open &> /dev/null &
+			until test -e /proc/$!/fd/3; do usleep 50000; done; echo $! > /run/pid'
+		sb checkpoint box two; sb pause box; sb rollback box@two; sb rm box@two; on project-box 'rm open'
+		x box 'cat /proc/$(cat /run/pid)/fd/3; kill $(cat /run/pid)'
+		sb pause box; ! coppice log project-box | grep '@box-two' || false`))
 
 	t.Log("a token reaches only the disks that it covers")
 	m.prelude += fmt.Sprintf("as() { (export COPPICE_SERVER=http://%s COPPICE_TOKEN=$(cat $1.token); shift; "+

@@ -130,7 +130,7 @@ func (c *guestCall) startCommand(command guest.Command, hasInput bool) (started 
 		return started, err
 	}
 	defer c.hangUpAtEnd()
-	ctx, cancel := c.session.withAgentTimeout()
+	ctx, cancel := c.withStartTimeout()
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { _ = c.Close() })()
 	if !hasInput && command.Terminal == nil {

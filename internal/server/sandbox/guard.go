@@ -12,22 +12,35 @@ import (
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
 )
 
-// removingHeader is on the request with which a host removes the root disk of a sandbox that it is removing.
+// removingHeader names the sandbox for which a host removes something. That sandbox's own needs are then no obstacle.
 const removingHeader = "Coppice-Removing-Sandbox"
+
+// pastGuard returns the context for one such removal.
+func (b *box) pastGuard(ctx context.Context) context.Context {
+	ctx, call := connect.NewClientContext(ctx)
+	call.RequestHeader().Set(removingHeader, b.name)
+	return ctx
+}
 
 // Guard keeps the API's calls on disks from taking what a sandbox or a template cannot do without. It prevents
 // accidents, and is not a boundary: a removal that is forced goes through.
 //
 // A change that can be undone, such as a write to a paused root disk, needs no guard. The stored memory goes with
 // checkpoints, and a resume refuses a root disk that differs from its own.
-type Guard struct{ records *records }
+type Guard struct {
+	server   client.Options
+	records  *records
+	mounters mounters
+}
 
 // NewGuard needs no Host, since a server that runs no sandboxes may still hold some. The options must give an
 // administrator's access.
 func NewGuard(server client.Options) (*Guard, error) {
 	server.Tenant = recordsTenant
 	c, err := client.New(server)
-	return &Guard{&records{Client: c}}, err
+	g := &Guard{server: server, records: &records{Client: c}}
+	g.mounters.byTenant = map[string]map[string]mounter{}
+	return g, err
 }
 
 // Close closes the guard's connections.
@@ -37,23 +50,56 @@ func (g *Guard) Close() { g.records.Close() }
 func (g *Guard) Vet(ctx context.Context, caller *engine.Access, request connect.AnyRequest) error {
 	switch r := request.Any().(type) {
 	case *coppicev1.RemoveRequest:
-		if !r.GetForce() && request.Header().Get(removingHeader) == "" {
-			return g.vet(ctx, caller, r.GetRef(), diskUse.vetRemoval)
+		if !r.GetForce() {
+			return g.vet(ctx, caller, r.GetRef(), checks{
+				own: diskUse.vetRemoval, workspace: workspaceUse.vetRemoval,
+				ignored: request.Header().Get(removingHeader),
+			})
 		}
 	case *coppicev1.UpdateRequest:
 		if r.GetTtl().AsDuration() > 0 {
-			return g.vet(ctx, caller, r.GetRef(), diskUse.vetExpiry)
+			return g.vet(ctx, caller, r.GetRef(), checks{own: diskUse.vetExpiry, workspace: workspaceUse.vetExpiry})
 		}
 	case *coppicev1.ResizeDiskRequest:
-		return g.vet(ctx, caller, r.GetName(), diskUse.vetResize)
+		return g.vet(ctx, caller, r.GetName(), checks{own: diskUse.vetResize})
 	case *coppicev1.RollbackRequest:
 		if !r.GetForce() {
-			return g.vet(ctx, caller, r.GetRef(), diskUse.vetRollback)
+			return g.vet(ctx, caller, r.GetRef(), checks{own: diskUse.vetRollback})
 		}
 	case *coppicev1.CreateCheckpointRequest:
 		r.IfChanged = r.GetIfChanged() && !followsCapture(ctx, caller, r.GetDisk())
+	case *coppicev1.CreateTenantRequest:
+		return g.forgetLimits(ctx, r.GetName())
 	}
 	return nil
+}
+
+// operator returns a new client that may do anything in a tenant.
+func (g *Guard) operator(tenant string) (*client.Client, error) {
+	server := g.server
+	server.Tenant = tenant
+	return client.New(server)
+}
+
+// forgetLimits removes the limits of a tenant that has been removed, so that a new one of its name has none.
+func (g *Guard) forgetLimits(ctx context.Context, tenant string) error {
+	if engine.CheckName(tenant) != nil {
+		return nil //nolint:nilerr // The request itself reports a bad name.
+	}
+	limits, err := g.records.read(ctx, limitsPath(tenant))
+	if limits == nil {
+		return err
+	}
+	store, err := g.operator(tenant)
+	if err != nil {
+		return err
+	}
+	defer store.Close()
+	_, err = store.ListDisks(ctx, &coppicev1.ListDisksRequest{Limit: 1})
+	if !isCode(err, connect.CodeNotFound) {
+		return err
+	}
+	return g.records.removeFile(ctx, limitsPath(tenant))
 }
 
 // followsCapture reports whether a disk's last checkpoint is one that a host will purge. That cannot stand for one
@@ -67,24 +113,40 @@ func followsCapture(ctx context.Context, caller *engine.Access, name string) boo
 	return err == nil && last.Labels[OwnLabel] != ""
 }
 
-// vet calls check if a ref is of a root disk or a machine disk.
-func (g *Guard) vet(ctx context.Context, caller *engine.Access, text string, check func(diskUse) error) error {
+// checks say whether a request may go on, given one use of its ref.
+type checks struct {
+	own       func(diskUse) error      // for a root disk or a machine disk
+	workspace func(workspaceUse) error // may be nil
+	ignored   string                   // a sandbox whose uses do not count
+}
+
+func errUnknownUse(ref engine.Ref, err error) error {
+	return withCode(fmt.Errorf("find out whether a sandbox needs %s: %w", ref, err))
+}
+
+func (g *Guard) vet(ctx context.Context, caller *engine.Access, text string, check checks) error {
 	ref, _ := engine.ParseRef(text)
 	disk, err := caller.Disk(ctx, ref.Disk)
-	if err != nil || disk.Kind != engine.KindBlock {
+	if err != nil {
 		return nil //nolint:nilerr // The request itself reports a ref that is bad or out of the caller's reach.
 	}
+	if disk.Kind != engine.KindBlock {
+		if check.workspace == nil {
+			return nil
+		}
+		return g.vetWorkspace(ctx, caller, ref, check.ignored, check.workspace)
+	}
 	for _, name := range []string{disk.Name, disk.Labels[OwnLabel]} {
-		if engine.CheckName(name) != nil {
+		if engine.CheckName(name) != nil || name == check.ignored {
 			continue
 		}
 		rec, err := g.records.load(ctx, key{caller.Tenant(), name})
 		if err != nil {
-			return withCode(fmt.Errorf("find out whether a sandbox needs %s: %w", ref, err))
+			return errUnknownUse(ref, err)
 		}
 		use := diskUse{ref, disk, rec}
 		if rec != nil && (use.isRoot() || use.isMachine()) {
-			return check(use)
+			return check.own(use)
 		}
 	}
 	return nil
@@ -112,11 +174,11 @@ func (u diskUse) isNeeded() bool {
 	return u.ref.Checkpoint == "" || u.ref.Checkpoint == u.rec.GetSnapshot().GetCheckpoint() || u.isKept()
 }
 
-func (u diskUse) owner() string {
-	if name := u.rec.GetTemplateName(); name != "" {
+func ownerOf(rec *record.Record) string {
+	if name := rec.GetTemplateName(); name != "" {
 		return "the template " + name
 	}
-	return "the sandbox " + u.rec.GetSandbox().GetName()
+	return "the sandbox " + rec.GetSandbox().GetName()
 }
 
 // removal returns the command that removes the ref properly.
@@ -140,7 +202,7 @@ func (u diskUse) vetRemoval() error {
 		return nil
 	}
 	return advised("%s belongs to %s, which would lose its memory; use '%s', or pass --force",
-		u.ref, u.owner(), u.removal())
+		u.ref, ownerOf(u.rec), u.removal())
 }
 
 // vetExpiry also refuses for a sandbox that has no memory now, since it may have some by then.
@@ -149,14 +211,14 @@ func (u diskUse) vetExpiry() error {
 		return nil
 	}
 	return advised("%s belongs to %s, so it cannot expire; use '%s' once it is no longer wanted",
-		u.ref, u.owner(), u.removal())
+		u.ref, ownerOf(u.rec), u.removal())
 }
 
 func (u diskUse) vetResize() error {
 	if u.isRoot() {
 		return nil
 	}
-	return advised("%s holds the memory of %s, so its size is fixed", u.ref, u.owner())
+	return advised("%s holds the memory of %s, so its size is fixed", u.ref, ownerOf(u.rec))
 }
 
 // vetRollback only gives a better reason for what the engine would refuse.
@@ -165,7 +227,7 @@ func (u diskUse) vetRollback() error {
 		return nil
 	}
 	return advised("%s is running on that disk; use 'coppice sandbox rollback' for a checkpoint of the whole "+
-		"sandbox, or first run 'coppice sandbox stop %s'", u.owner(), u.disk.Name)
+		"sandbox, or first run 'coppice sandbox stop %s'", ownerOf(u.rec), u.disk.Name)
 }
 
 // advised is like refused, for a message that says what to do instead.

@@ -144,7 +144,7 @@ func (c *guestCall) send(request guest.Request) error {
 
 // sendUnchecked sends a request that every agent knows. If it succeeds, the caller must call hangUpAtEnd.
 func (c *guestCall) sendUnchecked(request guest.Request) (err error) {
-	ctx, cancel := c.session.withAgentTimeout()
+	ctx, cancel := c.withStartTimeout()
 	defer cancel()
 	if c.Conn, err = c.session.dial(ctx); err != nil {
 		return err
@@ -159,6 +159,21 @@ func (c *guestCall) sendUnchecked(request guest.Request) (err error) {
 			guest.MaxPayload>>20)
 	}
 	return agentError(ctx, guest.Result{}, err)
+}
+
+// withStartTimeout bounds the start of a call. The caller cannot cancel that, but a root disk with no room does.
+func (c *guestCall) withStartTimeout() (context.Context, context.CancelFunc) {
+	timed, stopTimer := c.session.withAgentTimeout()
+	ctx, cancel := context.WithCancelCause(timed)
+	stopWatching := context.AfterFunc(c.ctx, func() {
+		if cause := context.Cause(c.ctx); errors.Is(cause, errNoRoom) {
+			cancel(cause)
+		}
+	})
+	return ctx, func() {
+		stopWatching()
+		stopTimer()
+	}
 }
 
 func (c *guestCall) hangUpAtEnd() { context.AfterFunc(c.ctx, func() { _ = c.Close() }) }

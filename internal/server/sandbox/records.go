@@ -82,17 +82,23 @@ func (r *records) tenants(ctx context.Context) ([]string, error) {
 }
 
 func (r *records) list(ctx context.Context, dir string) (names []string, err error) {
+	files, err := r.listFiles(ctx, dir)
+	for _, f := range files {
+		names = append(names, string(f.GetName()))
+	}
+	return names, err
+}
+
+func (r *records) listFiles(ctx context.Context, dir string) (files []*coppicev1.ListFilesResponse_File, err error) {
 	stream, err := r.ListFiles(ctx, &coppicev1.ListFilesRequest{Ref: recordsDisk, Path: []byte(dir)})
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = stream.Close() }()
 	for stream.Receive() {
-		for _, f := range stream.Msg().GetFiles() {
-			names = append(names, string(f.GetName()))
-		}
+		files = append(files, stream.Msg().GetFiles()...)
 	}
-	return names, ignoreCode(connect.CodeNotFound, stream.Err())
+	return files, ignoreCode(connect.CodeNotFound, stream.Err())
 }
 
 // read returns nil if there is no such file.

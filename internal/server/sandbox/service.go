@@ -204,9 +204,7 @@ func (h service) RemoveSandbox(
 
 // remove removes the root disk through a client, and then the rest.
 func (b *box) remove(ctx context.Context, as *client.Client) error {
-	pastGuard, call := connect.NewClientContext(ctx)
-	call.RequestHeader().Set(removingHeader, "1")
-	_, err := as.Remove(pastGuard, &coppicev1.RemoveRequest{
+	_, err := as.Remove(b.pastGuard(ctx), &coppicev1.RemoveRequest{
 		Ref: b.name, Force: b.h.session(b.key) != nil || b.state() == stateDied,
 	})
 	if err != nil {

@@ -110,8 +110,10 @@ func (s *session) pause(why string) error {
 	}); err != nil {
 		return err
 	}
-	for _, m := range s.mounts {
-		s.logFailure(m.process.CloseFiles())
+	if s.rec.GetSnapshot().GetSynced() { // Otherwise some writes may be only in the stored memory.
+		for _, m := range s.mounts {
+			s.logFailure(m.process.CloseFiles())
+		}
 	}
 	s.release(failure(connect.CodeAborted,
 		"%s was paused (%s); its commands will continue after a resume, and can then be joined", s.name, why))

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	"connectrpc.com/connect"
@@ -51,12 +52,19 @@ func (b *box) dropWorkspaceCheckpoints(keep string) {
 	for _, w := range b.writableWorkspaces() {
 		all, _ := b.store.ListCheckpoints(ctx, &coppicev1.ListCheckpointsRequest{Disk: w.GetRef()})
 		for _, c := range all.GetCheckpoints() {
-			isWanted := c.GetName() == keep || c.GetGood() || c.GetImage() || c.GetExpires() == nil
+			isWanted := c.GetName() == keep || c.GetGood() || c.GetImage() || c.GetExpires() == nil ||
+				keep != "" && b.resumesWith(w.GetRef()+"@"+c.GetName())
 			if c.GetLabels()[OwnLabel] == b.rec.GetId() && !isWanted {
 				_ = b.purgeCheckpoint(ctx, w.GetRef(), c.GetName()) // One that is in use stays until the next call.
 			}
 		}
 	}
+}
+
+// resumesWith reports whether a paused sandbox's snapshot has a checkpoint of a workspace.
+func (b *box) resumesWith(ref string) bool {
+	return slices.ContainsFunc(b.rec.GetSnapshot().GetWorkspaces(),
+		func(saved *record.WorkspaceState) bool { return saved.GetCheckpoint() == ref })
 }
 
 // eachWritable calls visit for each writable workspace that a snapshot has, until one fails.
@@ -105,7 +113,8 @@ func (b *box) keepWorkspaces(ctx context.Context, named *record.Snapshot) error 
 	return err
 }
 
-// forgetWorkspaces removes the checkpoints that keepWorkspaces has made.
+// forgetWorkspaces removes the checkpoints that keepWorkspaces has made. One from which the sandbox has yet to resume
+// holds its open files, so that is left to be dropped like any capture's.
 func (b *box) forgetWorkspaces(ctx context.Context, named *record.Snapshot) {
 	b.removeWorkspaceCheckpoints(ctx, named, true)
 }
@@ -116,8 +125,12 @@ func (b *box) removeWorkspaceCheckpoints(ctx context.Context, named *record.Snap
 			continue
 		}
 		err := requireSame(ctx, b.store, saved.GetCheckpoint(), saved.GetCheckpointCreated())
-		if err == nil {
-			_, err = b.store.Remove(ctx,
+		if err == nil && purge && b.resumesWith(saved.GetCheckpoint()) {
+			_, err = b.store.Update(ctx, &coppicev1.UpdateRequest{
+				Ref: saved.GetCheckpoint(), Labels: map[string]string{OwnLabel: b.rec.GetId()},
+			})
+		} else if err == nil {
+			_, err = b.store.Remove(b.pastGuard(ctx),
 				&coppicev1.RemoveRequest{Ref: saved.GetCheckpoint(), Purge: purge, NoWait: true})
 		}
 		b.logFailure(ignoreCode(connect.CodeNotFound, err))

@@ -109,21 +109,42 @@ func (h *Host) admitWorkspace(ctx context.Context, w *coppicev1.Workspace) (*rec
 	if found.GetDisk().GetKind() == string(engine.KindBlock) {
 		return nil, invalid("it is a block disk, and a workspace must be a files disk")
 	}
+	if err := requireLasting(ctx, c.Client, ref); err != nil {
+		return nil, err
+	}
 	w.ReadOnly = w.GetReadOnly() || ref.Checkpoint != "" || found.GetDisk().GetLink().GetReadOnly()
 	return &record.WorkspaceDisk{Created: created, FirstName: ref.Disk}, c.require(mayWrite, "")
 }
 
+// requireLasting refuses a checkpoint that the server would remove by itself while the sandbox is paused.
+func requireLasting(ctx context.Context, as *client.Client, ref engine.Ref) error {
+	if ref.Checkpoint == "" {
+		return nil
+	}
+	found, err := findDiskCheckpoint(ctx, as, ref.String())
+	if found.GetAutomatic() || found.GetExpires() != nil {
+		return refused("it will expire, and the sandbox could then not be resumed; "+
+			"to keep it, run 'coppice set %s --ttl 0'", ref)
+	}
+	return err
+}
+
 // createdOf returns when a disk or a checkpoint was made, if a client may read it.
 func createdOf(ctx context.Context, as *client.Client, ref string) (*timestamppb.Timestamp, error) {
-	disk, checkpoint, isCheckpoint := strings.Cut(ref, "@")
-	if !isCheckpoint {
-		found, err := as.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: disk})
+	if ref == diskOfRef(ref) {
+		found, err := as.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: ref})
 		return found.GetDisk().GetCreated(), err
 	}
+	found, err := findDiskCheckpoint(ctx, as, ref)
+	return found.GetCreated(), err
+}
+
+func findDiskCheckpoint(ctx context.Context, as *client.Client, ref string) (*coppicev1.Checkpoint, error) {
+	disk, checkpoint, _ := strings.Cut(ref, "@")
 	all, err := as.ListCheckpoints(ctx, &coppicev1.ListCheckpointsRequest{Disk: disk})
 	for _, c := range all.GetCheckpoints() {
 		if c.GetName() == checkpoint {
-			return c.GetCreated(), nil
+			return c, nil
 		}
 	}
 	return nil, cmp.Or(err, failure(connect.CodeNotFound, "there is no checkpoint %s", ref))
