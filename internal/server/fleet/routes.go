@@ -5,6 +5,7 @@ import (
 	"errors"
 	"regexp"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
@@ -54,6 +55,8 @@ type routeCache struct {
 	misses    *lru.Cache[locator, time.Time] // apart, so that unknown tokens evict no route
 	searching singleflight.Group
 	searches  *rate.Limiter
+
+	searchesBegun atomic.Uint64
 }
 
 func newRouteCache() *routeCache {
@@ -138,32 +141,47 @@ func (f *Fleet) route(ctx context.Context, l locator, stale string) (Route, erro
 	return Route{}, errPaused
 }
 
-// searchOnce shares one search among the requests that need it, and remembers what it finds.
+// searchOnce shares one search among the requests that need it. A request accepts a failure only from a search that
+// began after it did, since the tenant may have been made, or its cluster have come back, just before the request.
 func (f *Fleet) searchOnce(ctx context.Context, l locator) (sighting, error) {
-	if expires, _ := f.routes.misses.Get(l); time.Now().Before(expires) {
-		return sighting{}, errNoTenant
+	type outcome struct {
+		sighting
+		number uint64
 	}
-	done := f.routes.searching.DoChan(l.tenant+"/"+l.tokenID, func() (any, error) {
-		s, err := f.search(f.ctx, l)
-		if err == nil {
-			f.routes.sightings.Add(l, s)
-		} else if errors.Is(err, errNoTenant) {
-			f.routes.forget(l)
-			if l.tokenID != "" && f.routingView() != nil {
-				f.routes.misses.Add(l, time.Now().Add(missLifetime))
+	for begunBefore := f.routes.searchesBegun.Load(); ; {
+		if expires, _ := f.routes.misses.Get(l); time.Now().Before(expires) {
+			return sighting{}, errNoTenant
+		}
+		done := f.routes.searching.DoChan(l.tenant+"/"+l.tokenID, func() (any, error) {
+			number := f.routes.searchesBegun.Add(1)
+			s, err := f.searchAndRemember(l)
+			return outcome{s, number}, err
+		})
+		select {
+		case result := <-done:
+			if f.ctx.Err() != nil {
+				return sighting{}, errs.New(engine.ErrUnavailable, "this node has stopped serving its cluster")
 			}
+			if found := result.Val.(outcome); result.Err == nil || found.number > begunBefore {
+				return found.sighting, result.Err
+			}
+		case <-ctx.Done():
+			return sighting{}, ctx.Err()
 		}
-		return s, err
-	})
-	select {
-	case result := <-done:
-		if f.ctx.Err() != nil {
-			return sighting{}, errs.New(engine.ErrUnavailable, "this node has stopped serving its cluster")
-		}
-		return result.Val.(sighting), result.Err
-	case <-ctx.Done():
-		return sighting{}, ctx.Err()
 	}
+}
+
+func (f *Fleet) searchAndRemember(l locator) (sighting, error) {
+	s, err := f.search(f.ctx, l)
+	if err == nil {
+		f.routes.sightings.Add(l, s)
+	} else if errors.Is(err, errNoTenant) {
+		f.routes.forget(l)
+		if l.tokenID != "" && f.routingView() != nil {
+			f.routes.misses.Add(l, time.Now().Add(missLifetime))
+		}
+	}
+	return s, err
 }
 
 // search asks the members where a tenant is. It fails with errPaused if the tenant is sealed, and is not served yet
