@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"strings"
 	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/auth"
@@ -19,12 +20,18 @@ type Access struct {
 // Authenticate returns what a token allows, or ErrBadToken. From says where the caller's requests come from, such as an
 // address, and is for the log.
 func (e *Engine) Authenticate(token, from string) (*Access, error) {
+	if admit := e.admitterFor(token); admit != nil {
+		return e.accessFor(e.authenticateGuest(admit, strings.TrimSpace(token), from, nil))
+	}
 	return e.accessFor(e.catalog.Registry.Authenticate(token, from))
 }
 
 // AuthenticateKey is Authenticate for a token's KeyPair. Signed is given the secret key that goes with the access key,
 // if there is one, and reports whether the request proves that its sender has that key.
 func (e *Engine) AuthenticateKey(accessKey, from string, signed func(secretKey string) bool) (*Access, error) {
+	if admit := e.admitterFor(accessKey); admit != nil {
+		return e.accessFor(e.authenticateGuest(admit, accessKey, from, signed))
+	}
 	return e.accessFor(e.catalog.Registry.AuthenticateKey(accessKey, from, signed))
 }
 

@@ -59,8 +59,8 @@ func (a *Access) logAttributes(action string, target any) []any {
 	if a.caller.Tenant() != nil {
 		tenant, by = a.Tenant(), "the operator"
 	}
-	if token := a.caller.Token(); token != nil {
-		by = "token " + token.GetName()
+	if id := a.caller.TokenID(); id != "" {
+		by = "token " + id
 	}
 	attributes := []any{"action", action, "target", Redact(fmt.Sprintf("%.200s", target)), "tenant", tenant, "by", by}
 	if from := a.caller.From(); from != "" {

@@ -17,6 +17,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"github.com/coppicefs/coppice/engine/internal/auth"
 	"github.com/coppicefs/coppice/engine/internal/catalog"
@@ -46,6 +47,7 @@ type Engine struct {
 	defragmenter *volume.Defragmenter
 	leadership   *cluster.Leadership // nil on a single server
 	refusals     *refusalLimiter
+	admit        atomic.Pointer[Admitter]
 	closeOnce    func() error
 }
 

@@ -29,19 +29,20 @@ func (r *Registry) AuthenticateKey(accessKey, from string, signed func(secretKey
 
 func (r *Registry) authenticate(id, from string, proves func(stored *record.Entry) bool) (*Caller, error) {
 	if id == "" {
-		return r.refuse(from, errs.New(errs.ErrBadToken, "this needs a token"))
+		return r.Refuse(from, errs.New(errs.ErrBadToken, "this needs a token"))
 	}
 	r.mu.RLock()
 	t := r.tokensByName[id]
 	r.mu.RUnlock()
 	if t == nil || !proves(t.info) {
-		return r.refuse(from, errs.New(errs.ErrBadToken, "the token is wrong, or was revoked"))
+		return r.Refuse(from, errs.New(errs.ErrBadToken, "the token is wrong, or was revoked"))
 	}
 	caller := &Caller{registry: r, tenant: t.tenant, token: t.info, ended: t.ended, own: t.ended, from: from}
 	return caller, caller.Check(context.Background())
 }
 
-func (r *Registry) refuse(from string, reason error) (*Caller, error) {
+// Refuse returns a Caller that may do nothing, with the reason.
+func (r *Registry) Refuse(from string, reason error) (*Caller, error) {
 	ended, end := context.WithCancelCause(context.Background())
 	end(reason)
 	return &Caller{registry: r, ended: ended, from: from}, reason

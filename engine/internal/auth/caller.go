@@ -1,6 +1,7 @@
 package auth
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
 
@@ -18,6 +19,7 @@ type Caller struct {
 	own      context.Context // cancelled, with the reason, when the token ends or the engine closes
 	ended    context.Context // cancelled then too, and when the tenant is sealed
 	from     string
+	guest    string // the id of a token in another store, whose holder has the operator's rights
 }
 
 // Right is something that a caller may do. Each right includes those before it.
@@ -106,6 +108,23 @@ func (c *Caller) Tenant() *Tenant { return c.tenant }
 
 // Token returns the record of the caller's token, or nil for the operator.
 func (c *Caller) Token() *record.Entry { return c.token }
+
+// TokenID returns the public id of the caller's token, which for a guest is another store's, or "" for the operator.
+func (c *Caller) TokenID() string { return cmp.Or(c.guest, c.token.GetName()) }
+
+// AsGuest returns the operator of the default tenant as the holder of another store's token, until ended ends.
+func (c *Caller) AsGuest(tokenID string, ended context.Context) *Caller {
+	guest := *c
+	guest.guest, guest.own, guest.ended = tokenID, ended, ended
+	return &guest
+}
+
+// At returns the same caller, with its requests coming from somewhere else.
+func (c *Caller) At(from string) *Caller {
+	moved := *c
+	moved.from = from
+	return &moved
+}
 
 // Grant returns what the caller's token allows, or nil for the operator.
 func (c *Caller) Grant() *record.Token { return c.token.GetToken() }

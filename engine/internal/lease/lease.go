@@ -155,12 +155,19 @@ func (l *lease) watch(ended context.Context) {
 			lastHeard, silentTicks = heard, 0
 		}
 		v.RLock()
-		due := ended.Err() == nil && (l.session.Err() != nil || silent() || l.awaited)
+		due := ended.Err() == nil && (l.isRevoked() || silent() || l.awaited)
 		v.RUnlock()
 		if due { // If this fails, the next tick tries again.
 			_ = l.table.manager.Store.Lifetime().Run(func() error { return l.expire(ended, silent) })
 		}
 	}
+}
+
+// isRevoked reports whether the lease's session has ended for good. One that is only unavailable, such as a guest's
+// while its own store is down, may be resumed until the lease expires.
+func (l *lease) isRevoked() bool {
+	err := l.session.Err()
+	return err != nil && !errors.Is(err, errs.ErrUnavailable)
 }
 
 // expire ends the lease if its session has ended, or if its client is still silent or is overdue.
@@ -176,7 +183,7 @@ func (l *lease) expire(ended context.Context, silent func() bool) error {
 	case v.Removed():
 		l.stop(volume.ErrRemoved, nil)
 		return nil
-	case l.session.Err() != nil:
+	case l.isRevoked():
 		return l.remove(l.session.Err())
 	case !silent() && !l.awaited:
 		return nil
