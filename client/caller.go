@@ -3,7 +3,6 @@ package client
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -34,19 +33,58 @@ const (
 	firstDelay, longestDelay = 10 * time.Millisecond, 200 * time.Millisecond
 )
 
-// caller sends each request to a server that can answer it, with the client's credentials. It follows no redirect, so
-// the token goes nowhere else.
+// caller sends each request to a server that can answer it, with the client's credentials. The token goes nowhere else
+// but to a route that one of those servers has named.
 type caller struct {
 	opts      Options
 	servers   []*url.URL
+	isLearnt  bool // the servers are a route's, so there are others to go back to
 	tls       *tls.Config
 	transport *http.Transport
 	local     *http.Transport // uses HTTP/1.1, for small calls on the socket
 	preferred atomic.Int64    // the server to try first
+	answered  atomic.Pointer[time.Time]
+	route     atomic.Pointer[route]
 }
 
+func newCaller(opts Options, isLearnt bool) (c *caller, err error) {
+	// The socket needs no URL, so this one is a placeholder.
+	c = &caller{opts: opts, servers: []*url.URL{{Scheme: "http", Host: "localhost"}}, isLearnt: isLearnt}
+	if opts.Server != "" {
+		if c.servers, err = opts.serverURLs(); err != nil {
+			return nil, err
+		}
+		if c.tls, err = opts.tlsConfig(); err != nil {
+			return nil, err
+		}
+	}
+	// The transport uses HTTP/2, so that a server can refuse an import while the client is still sending.
+	c.transport = &http.Transport{
+		DialContext: c.dial, TLSClientConfig: c.tls.Clone(), TLSHandshakeTimeout: c.dialTimeout(),
+		Protocols: new(http.Protocols), DisableCompression: true,
+		HTTP2: &http.HTTP2Config{MaxReadFrameSize: 1 << 20, SendPingTimeout: pingAfter},
+	}
+	if c.hasAlternatives() {
+		c.transport.HTTP2.SendPingTimeout, c.transport.HTTP2.PingTimeout = time.Second, shortTimeout
+	}
+	if isLearnt { // Nothing closes a connection that was in use when its route was forgotten.
+		c.transport.IdleConnTimeout = time.Minute
+	}
+	c.transport.Protocols.SetHTTP2(true)
+	c.transport.Protocols.SetUnencryptedHTTP2(true)
+	c.local = &http.Transport{DialContext: c.dial, DisableCompression: true, IdleConnTimeout: time.Minute}
+	return c, nil
+}
+
+func (c *caller) close() {
+	c.transport.CloseIdleConnections()
+	c.local.CloseIdleConnections()
+}
+
+func (c *caller) hasAlternatives() bool { return len(c.servers) > 1 || c.isLearnt }
+
 func (c *caller) dialTimeout() time.Duration {
-	if len(c.servers) > 1 {
+	if c.hasAlternatives() {
 		return shortTimeout
 	}
 	return longTimeout
@@ -78,6 +116,9 @@ func (c *caller) checkAddress(_, address string, _ syscall.RawConn) error {
 // addressTo returns a copy of a request that is ready for one server.
 func (c *caller) addressTo(server *url.URL, r *http.Request) *http.Request {
 	r = r.Clone(r.Context())
+	if r.GetBody != nil {
+		r.Body, _ = r.GetBody() // The body is in memory.
+	}
 	r.URL, r.Host = &url.URL{Scheme: server.Scheme, Host: server.Host, Path: server.Path + r.URL.Path}, server.Host
 	if c.opts.Token != "" {
 		r.Header.Set("Authorization", "Bearer "+c.opts.Token)
@@ -92,27 +133,18 @@ func (c *caller) addressTo(server *url.URL, r *http.Request) *http.Request {
 }
 
 func (c *caller) send(r *http.Request) (*http.Response, error) {
-	if r.Header.Get(coppicev1.RequestIDHeader) == "" {
-		r.Header.Set(coppicev1.RequestIDHeader, rand.Text())
-	}
 	if c.opts.Server == "" && isSmall(r) {
 		return c.callLocally(r)
 	}
 	if len(c.servers) == 1 {
 		return c.transport.RoundTrip(c.addressTo(c.servers[0], r))
 	}
-	if r.GetBody != nil || r.Body == nil || r.Body == http.NoBody {
-		response, _, err := c.tryServers(r)
+	if isRepeatable(r) {
+		response, _, err := c.tryServers(r, c.firstFor(r))
 		return response, err
 	}
 	// A stream cannot be sent twice, so it goes to a server that has just answered something else.
-	probe, err := http.NewRequestWithContext(r.Context(), http.MethodPost, coppicev1.NodeServiceGetStatusProcedure,
-		strings.NewReader("{}"))
-	if err != nil {
-		return nil, err
-	}
-	probe.Header.Set("Content-Type", "application/json")
-	response, server, err := c.tryServers(probe)
+	response, server, err := c.tryServers(newProbe(r.Context()), c.firstFor(r))
 	if err != nil {
 		return nil, errors.Join(err, r.Body.Close())
 	}
@@ -120,16 +152,38 @@ func (c *caller) send(r *http.Request) (*http.Response, error) {
 	return c.transport.RoundTrip(c.addressTo(server, r))
 }
 
-// tryServers tries each server in turn until one answers, or it is time to give up.
-func (c *caller) tryServers(r *http.Request) (*http.Response, *url.URL, error) {
-	first, began := int(c.preferred.Load()), time.Now()
+func isRepeatable(r *http.Request) bool {
+	return r.GetBody != nil || r.Body == nil || r.Body == http.NoBody
+}
+
+// newProbe returns a request that changes nothing, and that any token may make.
+func newProbe(ctx context.Context) *http.Request {
+	// The URL is constant, so this cannot fail.
+	probe, _ := http.NewRequestWithContext(ctx, http.MethodPost, coppicev1.NodeServiceGetStatusProcedure,
+		strings.NewReader("{}"))
+	probe.Header.Set("Content-Type", "application/json")
+	return probe
+}
+
+// firstFor returns the server to try first. A sandbox is on the node that started it, so on a route its calls go to the
+// nodes in order, as they do when they are forwarded.
+func (c *caller) firstFor(r *http.Request) int {
+	if c.isLearnt && isSandboxCall(r) {
+		return 0
+	}
+	return int(c.preferred.Load())
+}
+
+// tryServers tries each server in turn until one answers, or it is time to give up. A route gets one round.
+func (c *caller) tryServers(r *http.Request, first int) (*http.Response, *url.URL, error) {
+	began := time.Now()
 	delays := backoff.Backoff{First: firstDelay, Max: longestDelay}
 	var lastFailure error   // the error of the last attempt that may have taken effect
 	var firstSent time.Time // when the first such attempt began
 	for tries := 0; ; tries++ {
 		i, sent := (first+tries)%len(c.servers), time.Now()
 		response, err := c.try(c.servers[i], r, firstSent)
-		timedOut := time.Since(began) > failoverTimeout
+		timedOut := time.Since(began) > failoverTimeout || c.isLearnt && tries+1 == len(c.servers)
 		if err == nil && (timedOut || !leaderless(response)) {
 			c.prefer(i, response)
 			return response, c.servers[i], nil
@@ -146,7 +200,7 @@ func (c *caller) tryServers(r *http.Request) (*http.Response, *url.URL, error) {
 		}
 		if timedOut {
 			return nil, nil, fmt.Errorf("no server could answer for %v, and the request may or may not have taken "+
-				"effect: %w", failoverTimeout, lastFailure)
+				"effect: %w", time.Since(began).Round(time.Second), lastFailure)
 		}
 		if (tries+1)%len(c.servers) == 0 {
 			_ = delays.Wait(r.Context()) // The next attempt reports a context that has ended.
@@ -156,15 +210,11 @@ func (c *caller) tryServers(r *http.Request) (*http.Response, *url.URL, error) {
 
 // try sends a request to one server. Unless the response is a stream, try reads all of it, so that a response which is
 // cut short counts as a failure and is retried.
-func (c *caller) try(server *url.URL, r *http.Request, firstSent time.Time) (_ *http.Response, err error) {
+func (c *caller) try(server *url.URL, r *http.Request, firstSent time.Time) (*http.Response, error) {
 	r = c.addressTo(server, r)
 	if !firstSent.IsZero() {
-		rpc.SetRequestAge(r.Header, firstSent)
-	}
-	if r.GetBody != nil {
-		if r.Body, err = r.GetBody(); err != nil {
-			return nil, err
-		}
+		earlier, _ := rpc.RequestAge(r.Header) // This is the time that it has spent on other routes.
+		rpc.SetRequestAge(r.Header, firstSent.Add(-earlier))
 	}
 	if isStream(r) {
 		return c.transport.RoundTrip(r)

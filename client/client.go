@@ -7,13 +7,11 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"net/http"
 	"net/netip"
 	"net/url"
 	"regexp"
 	"slices"
 	"strings"
-	"time"
 
 	"connectrpc.com/connect"
 
@@ -27,6 +25,7 @@ type Options struct {
 	DataDir string
 	// Server is a URL, such as https://host:7070. It needs a Token. Given several, with commas between them, a call
 	// tries each in turn for up to 30 seconds until one can answer, and takes effect at most once.
+	// In a fleet, the client learns which cluster has its tenant, and calls that one while it can.
 	Server string
 	// Token limits the client to what it covers. Through DataDir, a client with none may do anything.
 	Token string
@@ -62,34 +61,15 @@ func (e DialError) Unwrap() error { return e.error }
 var plainWord = regexp.MustCompile(`^[\w-]*$`)
 
 // New returns a client. It connects when it is first used.
-func New(opts Options) (_ *Client, err error) {
+func New(opts Options) (*Client, error) {
 	opts.Token = strings.TrimSpace(opts.Token)
 	if !plainWord.MatchString(opts.Token + opts.Tenant) {
 		return nil, errors.New("a token, and a tenant's name, hold only letters, digits, '_' and '-'")
 	}
-	// The socket needs no URL, so this one is a placeholder.
-	c := &caller{opts: opts, servers: []*url.URL{{Scheme: "http", Host: "localhost"}}}
-	if opts.Server != "" {
-		if c.servers, err = opts.serverURLs(); err != nil {
-			return nil, err
-		}
-		if c.tls, err = opts.tlsConfig(); err != nil {
-			return nil, err
-		}
+	c, err := newCaller(opts, false)
+	if err != nil {
+		return nil, err
 	}
-	// The transport uses HTTP/2, so that a server can refuse an import while the client is still sending.
-	c.transport = &http.Transport{
-		DialContext: c.dial, TLSClientConfig: c.tls.Clone(), TLSHandshakeTimeout: c.dialTimeout(),
-		Protocols: new(http.Protocols), DisableCompression: true,
-		HTTP2: &http.HTTP2Config{MaxReadFrameSize: 1 << 20, SendPingTimeout: pingAfter},
-	}
-	if len(c.servers) > 1 {
-		c.transport.HTTP2.SendPingTimeout, c.transport.HTTP2.PingTimeout = time.Second, shortTimeout
-	}
-	c.transport.Protocols.SetHTTP2(true)
-	c.transport.Protocols.SetUnencryptedHTTP2(true)
-	c.local = &http.Transport{DialContext: c.dial, DisableCompression: true, IdleConnTimeout: time.Minute}
-
 	const base = "http://server" // The caller replaces this with a real server's URL.
 	plain := connect.WithAcceptCompression("gzip", nil, nil)
 	return &Client{
@@ -120,8 +100,10 @@ func (c *Client) Server() string {
 
 // Close closes the connections that are not in use.
 func (c *Client) Close() {
-	c.caller.transport.CloseIdleConnections()
-	c.caller.local.CloseIdleConnections()
+	c.caller.close()
+	if r := c.caller.route.Load(); r != nil {
+		r.close()
+	}
 }
 
 func (o Options) serverURLs() (servers []*url.URL, err error) {

@@ -1,12 +1,15 @@
 package client
 
 import (
+	"crypto/rand"
 	"errors"
 	"io"
 	"net/http"
 	"syscall"
 
 	"connectrpc.com/connect"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
 )
 
 // Connect gives a reset connection the code "canceled", which is right in a server. To a client a reset means that the
@@ -14,7 +17,10 @@ import (
 
 // Do implements connect.HTTPClient.
 func (c *caller) Do(r *http.Request) (*http.Response, error) {
-	response, err := c.send(r)
+	if r.Header.Get(coppicev1.RequestIDHeader) == "" {
+		r.Header.Set(coppicev1.RequestIDHeader, rand.Text())
+	}
+	response, err := c.sendRouted(r)
 	if err != nil {
 		return nil, unavailableIfReset(err)
 	}

@@ -33,20 +33,30 @@ const maxUpgradeResponse = 64 << 10
 type upgradeResult struct {
 	conn      net.Conn
 	forwarded bool
+	route     string // the response's RouteHeader
 	err       error
 }
 
 // DialMount returns a connection that speaks the protocol of remote mounts. Given several servers it asks
 // them all at once, so that one which is silent costs no time.
 func (c *Client) DialMount(ctx context.Context) (net.Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, failoverTimeout)
+	u := c.caller.upgradeRouted(ctx, func(to *caller) upgradeResult { return to.dialMount(ctx) })
+	return u.conn, u.err
+}
+
+func (c *caller) dialMount(ctx context.Context) upgradeResult {
+	timeout := failoverTimeout
+	if c.isLearnt { // A session's attempt to reconnect must have time left for the given servers.
+		timeout = shortTimeout / 2
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	outcomes := make(chan upgradeResult)
-	for _, server := range c.caller.servers {
-		go func() { outcomes <- c.caller.upgradeWithRetries(ctx, server) }()
+	for _, server := range c.servers {
+		go func() { outcomes <- c.upgradeWithRetries(ctx, server) }()
 	}
 	var best upgradeResult
-	for range c.caller.servers {
+	for range c.servers {
 		next := <-outcomes
 		if next.rank() > best.rank() {
 			best, next = next, best
@@ -60,7 +70,24 @@ func (c *Client) DialMount(ctx context.Context) (net.Conn, error) {
 			cancel()
 		}
 	}
-	return best.conn, best.err
+	return best
+}
+
+// dialAny asks each server in turn to upgrade a connection, since only some may take it.
+func (c *Client) dialAny(ctx context.Context, upgrade func(*caller, *url.URL) upgradeResult) (net.Conn, error) {
+	u := c.caller.upgradeRouted(ctx, func(to *caller) (best upgradeResult) {
+		for _, server := range to.servers {
+			next := upgrade(to, server)
+			if next.err == nil {
+				return next
+			}
+			if next.rank() > best.rank() {
+				best = next
+			}
+		}
+		return best
+	})
+	return u.conn, u.err
 }
 
 // rank orders outcomes. The leader is best, then a node that forwards, then the most informative failure.
@@ -124,12 +151,16 @@ func (c *caller) upgrade(ctx context.Context, server *url.URL, path, protocol st
 	if !stop() && !connect.IsWireError(err) {
 		err = DialError{fmt.Errorf("%s did not answer: %w", server, ctx.Err())}
 	}
+	var route string
+	if response != nil {
+		route = response.Header.Get(coppicev1.RouteHeader)
+	}
 	if err != nil {
 		_ = raw.Close()
-		return upgradeResult{err: err}
+		return upgradeResult{route: route, err: err}
 	}
 	limited.N = math.MaxInt64
-	return upgradeResult{conn: upgradedConn{conn, raw, in}, forwarded: forwarded(response)}
+	return upgradeResult{conn: upgradedConn{conn, raw, in}, forwarded: forwarded(response), route: route}
 }
 
 func askToUpgrade(r *http.Request, out io.Writer, in *bufio.Reader) (response *http.Response, err error) {
@@ -143,6 +174,11 @@ func askToUpgrade(r *http.Request, out io.Writer, in *bufio.Reader) (response *h
 	if response.StatusCode == http.StatusSwitchingProtocols {
 		return response, nil
 	}
+	return response, refusalIn(response)
+}
+
+// refusalIn returns the error in a response's body.
+func refusalIn(response *http.Response) error {
 	const maxRefusal = 4 << 10
 	body, _ := io.ReadAll(io.LimitReader(response.Body, maxRefusal)) // Without the body, the status is still reported.
 	var refusal struct {
@@ -150,9 +186,9 @@ func askToUpgrade(r *http.Request, out io.Writer, in *bufio.Reader) (response *h
 		Message string
 	}
 	if json.Unmarshal(body, &refusal) != nil || refusal.Code == 0 {
-		return nil, connect.NewError(connect.CodeUnavailable, statusError{response.StatusCode, string(body)})
+		return connect.NewError(connect.CodeUnavailable, statusError{response.StatusCode, string(body)})
 	}
-	return nil, connect.NewWireError(refusal.Code, errors.New(refusal.Message))
+	return connect.NewWireError(refusal.Code, errors.New(refusal.Message))
 }
 
 // statusError is an HTTP response that holds none of the API's errors.

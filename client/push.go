@@ -39,17 +39,7 @@ func (c *Client) PushTo(
 // DialPush returns a connection on which the server receives a push, for engine.Access.Push. It asks each of the
 // servers once. The error has the code "unimplemented" if the server is too old, or is not Coppice.
 func (c *Client) DialPush(ctx context.Context) (net.Conn, error) {
-	var best upgradeResult
-	for _, server := range c.caller.servers {
-		next := c.caller.upgradeForPush(ctx, server)
-		if next.err == nil || refused(next.err) {
-			return next.conn, next.err
-		}
-		if next.rank() > best.rank() {
-			best = next
-		}
-	}
-	return nil, best.err
+	return c.dialAny(ctx, func(to *caller, server *url.URL) upgradeResult { return to.upgradeForPush(ctx, server) })
 }
 
 func (c *caller) upgradeForPush(ctx context.Context, server *url.URL) upgradeResult {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/url"
 
 	"connectrpc.com/connect"
 
@@ -67,18 +68,10 @@ func (c *Client) DialSandbox(ctx context.Context, name string, port uint16) (net
 	if err := vfs.CheckName(name); err != nil {
 		return nil, connect.NewError(connect.CodeInvalidArgument, err)
 	}
-	var result upgradeResult
-	for _, server := range c.caller.servers { // Only the node that runs the sandbox takes the connection.
-		next := c.caller.upgrade(ctx, server,
-			fmt.Sprintf("%s/%s/%d", coppicev1.PortPath, name, port), coppicev1.PortProtocol)
-		if next.err == nil {
-			return next.conn, nil
-		}
-		if next.rank() > result.rank() {
-			result = next
-		}
-	}
-	return nil, result.err
+	path := fmt.Sprintf("%s/%s/%d", coppicev1.PortPath, name, port)
+	return c.dialAny(ctx, func(to *caller, server *url.URL) upgradeResult {
+		return to.upgrade(ctx, server, path, coppicev1.PortProtocol)
+	})
 }
 
 // PutGuestFile calls WriteGuestFile with a request, and streams the content after it.

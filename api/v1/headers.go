@@ -12,8 +12,16 @@ const RequestIDHeader = "Coppice-Request-Id"
 // it, a change whose id may have been forgotten is refused with the code "aborted", and not made a second time.
 const RequestAgeHeader = "Coppice-Request-Age"
 
-// ForwardedHeader is on a response that a node of a cluster has forwarded from the leader.
+// ForwardedHeader is on a response that a node has forwarded from its leader, or from another cluster.
 const ForwardedHeader = "Coppice-Forwarded"
+
+// RouteHeader is on a response from a node of a fleet, if another cluster serves the request's tenant. It lists that
+// cluster's URLs, with commas between them, so that the client can call it directly. If the tenant excludes the node's
+// region, the response is a redirect to the first of them.
+const RouteHeader = "Coppice-Route"
+
+// OriginHeader is how one cluster of a fleet tells another where a request that it has forwarded came from.
+const OriginHeader = "Coppice-Origin"
 
 // MachineHeader is how a node of a cluster tells the leader that a request came through its own socket.
 const MachineHeader = "Coppice-Machine"
