@@ -13,7 +13,8 @@ import (
 
 // negotiated holds what the client and the server agreed in the handshake.
 type negotiated struct {
-	disk       *engine.File // set once the client has chosen an export
+	disk       *engine.File   // set once the client has chosen an export
+	access     *engine.Access // the Access that opened the disk
 	size       int64
 	structured bool
 	allocation bool // whether the client may ask for block status
@@ -24,8 +25,7 @@ type handshake struct {
 	*nbdwire.Negotiation
 	negotiated
 	server   *Server
-	access   *engine.Access // the Access that opened the disk
-	selected string         // the export that allocation was selected for
+	selected string // the export that allocation was selected for
 }
 
 func (h *handshake) run(ctx context.Context, socket net.Conn) (err error) {
@@ -34,7 +34,7 @@ func (h *handshake) run(ctx context.Context, socket net.Conn) (err error) {
 		var data []byte
 		data, err = h.Next()
 		if err == nil {
-			err = h.answer(ctx, data)
+			err = h.answerOrForward(ctx, data)
 		}
 	}
 	return err

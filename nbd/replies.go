@@ -1,6 +1,11 @@
 package nbd
 
-import "github.com/coppicefs/coppice/internal/protocol/nbdwire"
+import (
+	"errors"
+
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/protocol/nbdwire"
+)
 
 // Every request gets one reply, which is simple or, if the client asked for that, structured:
 //
@@ -29,7 +34,9 @@ func (c *connection) appendStatus(b []byte, r nbdwire.Request, err error) []byte
 		return nbdwire.AppendSimpleHead(b, r, 0)
 	}
 	code := nbdwire.ErrorCode(err)
-	if code == nbdwire.ErrIO {
+	if errors.Is(c.access.Err(), engine.ErrMoved) { // A client that reconnects then sees no error.
+		_ = c.socket.Close()
+	} else if code == nbdwire.ErrIO {
 		c.server.ioErrorLog.Do(func() { c.server.log.Error("an NBD request failed with EIO", "error", err) })
 	}
 	if !c.structured {

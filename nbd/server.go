@@ -43,6 +43,11 @@ const (
 
 // Server serves an engine's block disks.
 type Server struct {
+	// Forward, if it is set before the first client connects, is asked about each export that a client opens. It
+	// returns a connection to the NBD server that has the export, with no TLS of NBD's own, or nil for this server. The
+	// token is empty for the operator, and the tenant is empty unless the export names one.
+	Forward func(ctx context.Context, token, tenant, from string) (net.Conn, error)
+
 	engine     *engine.Engine
 	remote     bool // clients need a token
 	tls        *tls.Config
@@ -121,7 +126,7 @@ func (s *Server) serve(ctx context.Context, socket net.Conn) error {
 		ending = engine.EndedCrash
 	}
 	if !stop() {
-		err = errors.New("the client's token has expired or been revoked, or the server has stopped serving")
+		err = errors.New("the client's token has ended, its tenant has moved, or the server has stopped serving")
 	}
 	return errors.Join(err, h.disk.CloseAs(ending))
 }

@@ -135,6 +135,9 @@ var codes = []struct {
 
 // toFailure converts an error to what the client is told. It logs a server error, whose cause the client may not see.
 func (r *request) toFailure(err error) *failure {
+	if errors.Is(err, engine.ErrMoved) || r.caller != nil && errors.Is(r.caller.Err(), engine.ErrMoved) {
+		return &failure{codeUnavailable, engine.ErrMoved.Error()}
+	}
 	if f, ok := errors.AsType[*failure](err); ok {
 		return &failure{f.code, engine.Redact(f.message)}
 	}

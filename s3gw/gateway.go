@@ -32,6 +32,8 @@ const (
 	maxHeaders = 16 << 10
 	// closingTimeout is how long a request may go on once it has been refused, or its token has ended.
 	closingTimeout = time.Second
+	// stallTimeout is how long a client may make no progress.
+	stallTimeout = 30 * time.Second
 	// downloadBytes bounds the large buffers of all downloads together.
 	downloadBytes = 32 << 20
 )
@@ -41,6 +43,8 @@ type Options struct {
 	// Domains are the server's host names. A request to BUCKET.DOMAIN is for that bucket, as is one to
 	// BUCKET.localhost. Any other names its bucket in its path.
 	Domains []string
+	// BehindProxy lets a request's DomainsHeader replace Domains. No client must be able to set that header.
+	BehindProxy bool
 	// Region is the region that buckets are reported to be in. Clients read an empty one as us-east-1. A request may be
 	// signed for any region.
 	Region string
@@ -52,7 +56,7 @@ type gateway struct {
 	engine    *engine.Engine
 	downloads *semaphore.Weighted
 	messages  *budget
-	// stallTimeout is how long a client may make no progress.
+	// stallTimeout is the constant, but for tests.
 	stallTimeout time.Duration
 }
 
@@ -62,7 +66,7 @@ func Handler(e *engine.Engine, opts Options) http.Handler {
 		opts.Log = slog.New(slog.DiscardHandler)
 	}
 	opts.Domains = append([]string{"localhost"}, opts.Domains...)
-	return &gateway{opts, e, semaphore.NewWeighted(downloadBytes), newBudget(), 30 * time.Second}
+	return &gateway{opts, e, semaphore.NewWeighted(downloadBytes), newBudget(), stallTimeout}
 }
 
 // request is the state of one S3 request.
@@ -147,7 +151,7 @@ func (r *request) parse() (err error) {
 		return failf(gofakes3.ErrInvalidURI, "the query cannot be read: %v", err)
 	}
 	r.key = strings.TrimPrefix(r.URL.Path, "/")
-	r.bucket, r.hosted = r.g.hostedBucket(r.Host)
+	r.bucket, r.hosted = hostedBucket(r.Host, r.domains())
 	if !r.hosted {
 		r.bucket, r.key, _ = strings.Cut(r.key, "/")
 	}
@@ -157,8 +161,15 @@ func (r *request) parse() (err error) {
 	return nil
 }
 
+func (r *request) domains() []string {
+	if listed := r.Header.Get(DomainsHeader); listed != "" && r.g.BehindProxy {
+		return strings.Split(listed, ",")
+	}
+	return r.g.Domains
+}
+
 // hostedBucket returns the bucket that a virtual-hosted request names in its host. The longest matching domain wins.
-func (g *gateway) hostedBucket(host string) (bucket string, hosted bool) {
+func hostedBucket(host string, domains []string) (bucket string, hosted bool) {
 	if name, _, err := net.SplitHostPort(host); err == nil {
 		host = name
 	}
@@ -168,7 +179,7 @@ func (g *gateway) hostedBucket(host string) (bucket string, hosted bool) {
 			return first, true
 		}
 	}
-	for _, domain := range g.Domains {
+	for _, domain := range domains {
 		if host == domain {
 			return "", false
 		}

@@ -26,6 +26,7 @@ func (a *app) serve() *cobra.Command {
 	var level slog.Level
 	var tcp networkFlags
 	var peers clusterFlags
+	var clusters fleetFlags
 	var vms sandboxFlags
 	store := newStoreFlags()
 	patience := duration{Duration: remote.DefaultPatience}
@@ -45,7 +46,10 @@ from the provider's usual variables and files. With no --bucket, a folder in the
 
 With --node, it is one node of a cluster of 3 or 5, and a sync returns once a majority have the data. Start
 each node with the same --peers, --cluster-key-file and --bucket. To grow a single server into a cluster,
-start one of the nodes on that server's data directory.`,
+start one of the nodes on that server's data directory.
+
+With --fleet-key-file, the server or its cluster can join a fleet, in which any node takes any tenant's
+requests. Give every node of every cluster the same key, and then see 'coppice fleet add'.`,
 		Example: `  coppice serve --mount work:./work
   coppice serve --data /var/lib/coppice --bucket s3://my-bucket/host-1 --key-file /etc/coppice.key
   coppice serve --data /var/lib/restored --bucket s3://my-bucket/host-1 --key-file /etc/coppice.key --take-over
@@ -62,6 +66,10 @@ start one of the nodes on that server's data directory.`,
 				return err
 			}
 			cluster, err := peers.cluster(tcp.control, store.bucket)
+			if err != nil {
+				return err
+			}
+			fleet, err := clusters.fleet(tcp.control)
 			if err != nil {
 				return err
 			}
@@ -85,6 +93,7 @@ start one of the nodes on that server's data directory.`,
 				Engine:        opts,
 				Network:       network,
 				Cluster:       cluster,
+				Fleet:         fleet,
 				Mounts:        mounts,
 				MountPatience: patience.Duration,
 				OpenBucket:    bucketurl.OpenOrigin,
@@ -118,6 +127,7 @@ start one of the nodes on that server's data directory.`,
 	store.addTo(flags)
 	tcp.addTo(flags)
 	peers.addTo(flags)
+	clusters.addTo(flags)
 	vms.addTo(flags)
 	flags.TextVar(&level, "log-level", level, "the lowest `level` to log: debug, info, warn or error")
 	fromEnvironment(flags)

@@ -3,6 +3,7 @@ package control
 import (
 	"cmp"
 	"context"
+	"errors"
 	"net/http"
 	"sync"
 	"time"
@@ -47,7 +48,8 @@ type authenticator struct {
 func (h authenticator) authenticate(r *http.Request) (a *engine.Access, err error) {
 	a, from := h.engine.Access, r.RemoteAddr
 	if h.trusted {
-		from = ""
+		from = r.Header.Get(coppicev1.OriginHeader)
+		a = a.From(from)
 	}
 	if token, given := socket.BearerToken(r); given || !h.trusted {
 		if a, err = h.engine.Authenticate(token, from); err != nil {
@@ -60,10 +62,16 @@ func (h authenticator) authenticate(r *http.Request) (a *engine.Access, err erro
 func (h authenticator) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	a, err := h.authenticate(r)
 	if err != nil {
+		if !errors.Is(err, engine.ErrUnavailable) { // This tells a client that a route which it has learnt is stale.
+			w.Header().Set("WWW-Authenticate", "Bearer")
+		}
 		// Without a deadline, the server would wait for the rest of the body for as long as the client liked.
 		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(closingTimeout))
 		_ = connect.NewErrorWriter().Write(w, r, withCode(err)) // A failure means that the client has gone.
 		return
+	}
+	if r.Header.Get(coppicev1.OriginHeader) != "" { // This lets the cluster that forwarded it show the route.
+		w.Header().Set(coppicev1.TenantHeader, a.Tenant())
 	}
 	ctx, cancel := context.WithCancelCause(context.WithValue(r.Context(), callerKey{}, a))
 	defer cancel(nil)

@@ -136,8 +136,11 @@ func withCode(err error) error {
 }
 
 // withCause replaces a cancellation with its cause, which distinguishes a request that the server cut short from one
-// that its client gave up on.
+// that its client gave up on. Once the caller's tenant has moved, that is the cause of any error.
 func withCause(ctx context.Context, err error) error {
+	if a, ok := ctx.Value(callerKey{}).(*engine.Access); ok && err != nil && errors.Is(a.Err(), engine.ErrMoved) {
+		return engine.ErrMoved
+	}
 	if errors.Is(err, context.Canceled) && ctx.Err() != nil {
 		return context.Cause(ctx)
 	}

@@ -72,6 +72,12 @@ func (g *gateway) apiHandler(answer func(*request, context.Context) (reply, erro
 			return
 		}
 		defer r.client.Close()
+		if g.opts.Admit != nil {
+			if err := g.opts.Admit(raw.Context(), r.token); err != nil {
+				writeError(w, err)
+				return
+			}
+		}
 		if id := r.PathValue("id"); id != "" && vfs.CheckName(id) != nil {
 			writeError(w, failure(connect.CodeNotFound, "there is no sandbox %.80q", id))
 			return

@@ -41,6 +41,8 @@ type Options struct {
 	// Server says which server to call. Its token is replaced with each caller's.
 	Server client.Options
 	Host   Host
+	// Admit, if it is set, may refuse a call of the API by its token, before its body is read.
+	Admit func(ctx context.Context, token string) error
 	// Domain follows PORT-ID in the host name of a sandbox's port. The default is the one that a client has called.
 	Domain string
 }

@@ -70,7 +70,8 @@ func openFolder(
 	return backends.NewReliableOrigin(folder, p), nil
 }
 
-func newSite(t *testing.T) *site {
+// startNode returns a site that is still empty.
+func startNode(t *testing.T, fleet *Fleet) *site {
 	s, ready, done := &site{t: t, dir: t.TempDir(), logFile: t.TempDir() + "/log"}, make(chan struct{}),
 		make(chan error, 1)
 	log := must(os.Create(s.logFile))
@@ -82,6 +83,7 @@ func newSite(t *testing.T) *site {
 				Control: "127.0.0.1:0", NBD: "127.0.0.1:0", S3: "127.0.0.1:0", MetricsToken: []byte(metricsToken),
 				E2B: "127.0.0.1:0",
 			},
+			Fleet:      fleet,
 			OpenBucket: openFolder,
 			Sandboxes:  &sandbox.Options{},
 			Log:        slog.New(slog.NewTextHandler(log, nil)),
@@ -100,6 +102,13 @@ func newSite(t *testing.T) *site {
 	s.control, s.nbd, s.s3 = "http://"+status.GetControlAddress(), status.GetNbdAddress(), "http://"+
 		status.GetS3Address()
 	s.e2b = status.GetE2BAddress()
+	return s
+}
+
+func newSite(t *testing.T) *site { return startNode(t, nil).fill() }
+
+func (s *site) fill() *site {
+	ctx := s.t.Context()
 	for _, name := range []string{"victim", "neighbour"} {
 		must(s.admin.CreateTenant(ctx, &coppicev1.CreateTenantRequest{Name: name}))
 	}
@@ -445,8 +454,9 @@ func TestNoRouteIsMissingFromTheTable(t *testing.T) {
 	})
 }
 
-func TestNoRouteLetsTheWrongTokenAtADisk(t *testing.T) {
-	s := newSite(t)
+func TestNoRouteLetsTheWrongTokenAtADisk(t *testing.T) { tryWrongTokens(t, newSite(t)) }
+
+func tryWrongTokens(t *testing.T, s *site) {
 	secret := func(tenant string, r *coppicev1.CreateTokenRequest) string { return s.token(tenant, r).GetSecret() }
 	revoked, neighbour := secret("victim", &coppicev1.CreateTokenRequest{}),
 		secret("neighbour", &coppicev1.CreateTokenRequest{})
@@ -518,13 +528,16 @@ func TestNoRouteLetsTheWrongTokenAtADisk(t *testing.T) {
 // The refusals above mean something only if the same requests work for somebody.
 func TestAnAdministratorsTokenTakesEveryRoute(t *testing.T) {
 	s := newSite(t)
-	admin := s.token("", &coppicev1.CreateTokenRequest{Admin: true}).GetSecret()
+	takeEveryRoute(t, s, s.token("", &coppicev1.CreateTokenRequest{Admin: true}).GetSecret())
+}
+
+func takeEveryRoute(t *testing.T, s *site, admin string, except ...string) {
 	last := []string{
 		"DiskService/Remove", "SandboxService/RemoveSandbox", "SandboxService/RemoveTemplate",
 		"AccessService/RemoveTenant",
 	}
 	for name, route := range routes {
-		if name != "NBD LIST" && !slices.Contains(last, name) {
+		if name != "NBD LIST" && !slices.Contains(last, name) && !slices.Contains(except, name) {
 			answer, refused := route.try(s, admin, "victim")
 			require.False(t, refused, "%s: %s", name, answer)
 		}

@@ -16,6 +16,8 @@ import (
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/server/control"
 	"github.com/coppicefs/coppice/internal/server/peer"
+	"github.com/coppicefs/coppice/internal/server/proxy"
+	"github.com/coppicefs/coppice/internal/server/routing"
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
@@ -28,12 +30,14 @@ type Cluster struct {
 
 // The services that nodes offer each other.
 const (
-	raftService     = "raft"
-	operatorService = "operator"
-	controlService  = "control"
-	s3Service       = "s3"
-	localNBDService = "operator-nbd"
-	nbdService      = "nbd"
+	raftService      = "raft"
+	operatorService  = "operator"
+	controlService   = "control"
+	s3Service        = "s3"
+	localNBDService  = "operator-nbd"
+	nbdService       = "nbd"
+	directoryService = "directory"
+	errandService    = "errands"
 )
 
 // leaderTimeout is how long a request waits for there to be a leader.
@@ -88,6 +92,9 @@ func runMember(ctx context.Context, n *node, opts engine.Options) (err error) {
 	m.life, n.openControlPort = life, n.serveControlPort(life, listeners)
 	if err := n.serve(life, listeners, m.startForwarders(listeners), m); err != nil {
 		return err
+	}
+	if n.router != nil {
+		go m.leadWhenElected()
 	}
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
@@ -169,6 +176,9 @@ func (m *member) surfacesOf(e *engine.Engine) *surfaces {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.engine != e {
+		if e.Err() != nil && m.surfaces != nil { // A caller is late, and must not displace the next term's surfaces.
+			return m.surfaces
+		}
 		m.engine, m.surfaces = e, m.newSurfaces(e)
 	}
 	return m.surfaces
@@ -177,24 +187,33 @@ func (m *member) surfacesOf(e *engine.Engine) *surfaces {
 // startForwarders returns the surfaces behind the node's listeners, which forward to the leader when this node does not
 // lead. It also starts the services to which the other nodes forward.
 func (m *member) startForwarders(listeners *errgroup.Group) *surfaces {
+	errands := func(s *surfaces) connService { return s.errands }
 	peers := map[string]func(net.Conn){
+		errandService:   m.acceptRelayed(errands),
 		raftService:     m.replica.Accept,
-		localNBDService: m.acceptRelayedNBD(func(s *surfaces) connService { return s.localNBD }),
-		nbdService:      m.acceptRelayedNBD(func(s *surfaces) connService { return s.relayedNBD }),
+		localNBDService: m.acceptRelayed(func(s *surfaces) connService { return s.localNBD }),
+		nbdService:      m.acceptRelayed(func(s *surfaces) connService { return s.relayedNBD }),
 	}
 	addForwarder := func(service string, pick func(*surfaces) http.Handler) *forwarder {
 		queue := socket.NewQueue()
 		// The wrapper hides a tls.Conn, on which http.Server would not look for unencrypted HTTP/2.
 		peers[service] = func(conn net.Conn) { queue.Put(struct{ net.Conn }{conn}) }
 		f := newForwarder(m, service, queue, pick)
-		server := m.controlServer(http.HandlerFunc(f.serveForwarded), nil)
-		server.MaxHeaderBytes *= 8
-		listeners.Go(func() error { return serveHTTP(m.life, queue, server) })
+		m.serveNodes(m.life, listeners, queue, http.HandlerFunc(f.serveForwarded))
 		return f
 	}
 	operator := addForwarder(operatorService, func(s *surfaces) http.Handler { return s.operator })
 	m.remote = addForwarder(controlService, func(s *surfaces) http.Handler { return s.control })
 	s3 := addForwarder(s3Service, func(s *surfaces) http.Handler { return s.s3 })
+	directory := addForwarder(directoryService, func(s *surfaces) http.Handler {
+		return routing.ServeDirectory(s.directory)
+	})
+	m.startRouter(m.life, func() routing.Directory {
+		if s := m.surfacesOf(m.replica.Leader().Engine); s != nil {
+			return s.directory
+		}
+		return routing.AskLeader{Transport: directory.transport}
+	}, m.forwardConn(errandService, nil, errands))
 
 	warnings := rate.Sometimes{Interval: 10 * time.Second}
 	fromPeers := peer.Handler(m.dialer.Key, peers, func(address string) {
@@ -210,8 +229,9 @@ func (m *member) startForwarders(listeners *errgroup.Group) *surfaces {
 				ownControl.ServeHTTP(w, r)
 			}
 		}),
-		localNBD:  m.forwardNBD(localNBDService, nil, func(s *surfaces) connService { return s.localNBD }),
-		remoteNBD: m.forwardNBD(nbdService, m.config.Network.TLS, func(s *surfaces) connService { return s.remoteNBD }),
+		localNBD: m.forwardConn(localNBDService, nil, func(s *surfaces) connService { return s.localNBD }),
+		remoteNBD: m.forwardConn(nbdService, m.config.Network.TLS,
+			func(s *surfaces) connService { return s.remoteNBD }),
 	}
 }
 
@@ -223,7 +243,7 @@ func (m *member) withOwnProcedures(f *forwarder) http.Handler {
 	for _, procedure := range control.OwnProcedures {
 		mux.HandleFunc(procedure, func(w http.ResponseWriter, r *http.Request) {
 			// The sender is not authenticated yet.
-			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(bodyTimeout))
+			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(proxy.BodyTimeout))
 			select {
 			case <-m.restored:
 				own.ServeHTTP(w, r)

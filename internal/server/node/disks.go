@@ -74,3 +74,35 @@ func (clusterDisks) checkMount(context.Context, *coppicev1.Mount, engine.Ref) er
 
 // awaitRollback does not wait, since a change of leader is no more this node's start than any other node's.
 func (clusterDisks) awaitRollback(context.Context, *coppicev1.Mount) {}
+
+// fleetDisks is a single server's engine for the tenants that it has, and its socket for the fleet's others.
+type fleetDisks struct {
+	here      localDisks
+	elsewhere clusterDisks
+}
+
+func (n *node) disksOf(e *engine.Engine) disks {
+	if n.config.Fleet == nil {
+		return localDisks{e}
+	}
+	return fleetDisks{localDisks{e}, clusterDisks{n.config}}
+}
+
+func (f fleetDisks) of(spec *coppicev1.Mount) disks {
+	if tenant := spec.GetTenant(); tenant == "" || f.here.WhereIsTenant(tenant).Here {
+		return f.here
+	}
+	return f.elsewhere
+}
+
+func (f fleetDisks) createIfMissing(ctx context.Context, spec *coppicev1.Mount) error {
+	return f.of(spec).createIfMissing(ctx, spec)
+}
+
+func (f fleetDisks) checkMount(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) error {
+	return f.of(spec).checkMount(ctx, spec, ref)
+}
+
+func (f fleetDisks) awaitRollback(ctx context.Context, spec *coppicev1.Mount) {
+	f.of(spec).awaitRollback(ctx, spec)
+}

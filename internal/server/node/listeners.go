@@ -17,6 +17,7 @@ import (
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/server/control"
 	"github.com/coppicefs/coppice/internal/server/monitor"
+	"github.com/coppicefs/coppice/internal/server/routing"
 	"github.com/coppicefs/coppice/internal/socket"
 	"github.com/coppicefs/coppice/nbd"
 	"github.com/coppicefs/coppice/s3gw"
@@ -106,16 +107,24 @@ type surfaces struct {
 	operator, control, s3 http.Handler
 	localNBD, remoteNBD   connService
 	relayedNBD            connService // for remote clients whose TLS ended at another node
+
+	directory routing.Directory
+	errands   connService // for the connections of a fleet's other clusters
 }
 
 func (n *node) newSurfaces(e *engine.Engine) *surfaces {
 	network := n.config.Network
-	return &surfaces{
+	local, remote := nbd.NewServer(e, n.log), nbd.NewRemoteServer(e, n.log, network.TLS)
+	relayed := nbd.NewRemoteServer(e, n.log, nil)
+	s := &surfaces{
 		operator: control.Handler(e, n), control: control.RemoteHandler(e, n),
-		s3:       s3gw.Handler(e, s3gw.Options{Region: network.S3Region, Domains: network.domains(), Log: n.log}),
-		localNBD: nbd.NewServer(e, n.log).ServeConn, remoteNBD: nbd.NewRemoteServer(e, n.log, network.TLS).ServeConn,
-		relayedNBD: nbd.NewRemoteServer(e, n.log, nil).ServeConn,
+		s3: s3gw.Handler(e, s3gw.Options{
+			Region: network.S3Region, Domains: network.domains(), BehindProxy: n.router != nil, Log: n.log,
+		}),
+		localNBD: local.ServeConn, remoteNBD: remote.ServeConn, relayedNBD: relayed.ServeConn,
 	}
+	n.joinFleet(e, s, local, remote, relayed)
+	return s
 }
 
 // serve starts every listener in a group. They run until ctx ends.
@@ -124,7 +133,8 @@ func (n *node) serve(ctx context.Context, listeners *errgroup.Group, s *surfaces
 	if err != nil {
 		return err
 	}
-	operator, remote = n.withMonitoring(state, operator, remote)
+	routed := n.withRouting(ctx, listeners, routing.Handlers{Operator: operator, Control: remote, S3: s.s3})
+	operator, remote = n.withMonitoring(state, routed.Operator, routed.Control)
 	blocks, err := socket.Listen(ctx, n.config.DataDir, socket.NBD)
 	if err != nil {
 		return err
@@ -150,7 +160,7 @@ func (n *node) serve(ctx context.Context, listeners *errgroup.Group, s *surfaces
 	if l := n.ports.s3; l != nil {
 		n.log.Info("serving S3", "address", l.Addr(), "tls", secure != nil)
 		listeners.Go(func() error {
-			return serveHTTP(ctx, netutil.LimitListener(l, maxS3Connections), n.s3Server(s.s3))
+			return serveHTTP(ctx, netutil.LimitListener(l, maxS3Connections), n.s3Server(routed.S3))
 		})
 	}
 	if l := n.ports.e2b; l != nil {
@@ -173,10 +183,11 @@ func (n *node) httpServer(handler http.Handler, secure *tls.Config) *http.Server
 }
 
 // hangUpFilter keeps TLS handshakes that the client abandoned out of the log. Health checks cause them, and so do
-// mounts that try several nodes at once.
+// clients that try several nodes at once.
 type hangUpFilter struct{ slog.Handler }
 
-var hangUp = regexp.MustCompile(`^http: TLS handshake error .*(EOF|reset by peer|broken pipe)$`)
+var hangUp = regexp.MustCompile(
+	`^(http: TLS handshake error|http2: server: error reading preface) .*(EOF|reset by peer|broken pipe)$`)
 
 func (h hangUpFilter) Handle(ctx context.Context, r slog.Record) error {
 	if hangUp.MatchString(r.Message) {

@@ -4,7 +4,7 @@
 // It starts the engine, then the sockets, then the mounts. Until those are up, a single server holds every request to
 // its control API but for health probes and mounts' own connections. To stop, it pauses its sandboxes, syncs its
 // mounts, and then stops the sockets and the engine. The mounts stay. In a cluster it forwards to the leader what it
-// cannot serve.
+// cannot serve, and in a fleet package routing stands in front of all that.
 package node
 
 import (
@@ -12,6 +12,7 @@ import (
 	"errors"
 	"io"
 	"log/slog"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -31,6 +32,7 @@ import (
 	"github.com/coppicefs/coppice/internal/server/control"
 	"github.com/coppicefs/coppice/internal/server/monitor"
 	"github.com/coppicefs/coppice/internal/server/push"
+	"github.com/coppicefs/coppice/internal/server/routing"
 	"github.com/coppicefs/coppice/internal/server/sandbox"
 	"github.com/coppicefs/coppice/internal/socket"
 )
@@ -50,6 +52,8 @@ type Config struct {
 	Network Network
 	// Cluster is nil for a single node.
 	Cluster *Cluster
+	// Fleet is nil for a node with no fleet key.
+	Fleet *Fleet
 	// Sandboxes configures the sandbox host, and is nil to run none. Run fills in Server, Dir, Node and Log.
 	Sandboxes *sandbox.Options
 	// Mounts are made at the start, along with any disk that they name and that does not exist.
@@ -70,6 +74,7 @@ type node struct {
 	serving   atomic.Bool   // set from when the mounts are up until the node is told to stop
 	sandboxes *sandbox.Host // nil if there are none
 	guard     *sandbox.Guard
+	router    *routing.Router // nil with no fleet key
 
 	openControlPort func(http.Handler)
 }
@@ -117,10 +122,13 @@ func (n *node) runSingle(ctx context.Context, opts engine.Options) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, e.Close()) }()
-	n.mountTable = newMountTable(localDisks{e}, n.config)
+	n.mountTable = newMountTable(n.disksOf(e), n.config)
 	if ctx.Err() != nil {
 		return nil
 	}
+	var s *surfaces
+	n.startRouter(life, func() routing.Directory { return s.directory },
+		func(ctx context.Context, conn net.Conn) { s.errands(ctx, conn) })
 	s, restored := n.newSurfaces(e), make(chan struct{})
 	s.operator, s.control = holdUntil(life, restored, s.operator), holdUntil(life, restored, s.control)
 	if err := n.serve(life, listeners, s, singleNode{n.mountTable, e}); err != nil {

@@ -13,6 +13,7 @@ import (
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/server/e2b"
+	"github.com/coppicefs/coppice/internal/server/routing"
 	"github.com/coppicefs/coppice/internal/server/sandbox"
 )
 
@@ -47,9 +48,14 @@ func (n *node) Vet(ctx context.Context, caller *engine.Access, request connect.A
 
 // e2bGateway needs the sandbox host to be open.
 func (n *node) e2bGateway(ctx context.Context) http.Handler {
-	return e2b.Handler(ctx, e2b.Options{
+	opts := e2b.Options{
 		Server: client.Options{DataDir: n.config.DataDir}, Host: n.sandboxes, Domain: n.config.Network.E2BDomain,
-	})
+	}
+	if n.router != nil {
+		host := routing.SandboxHost{Router: n.router, Own: n.sandboxes}
+		opts.Host, opts.Admit = host, host.Admit
+	}
+	return e2b.Handler(ctx, opts)
 }
 
 func routeSandboxes(sandboxes, rest http.Handler) http.Handler {

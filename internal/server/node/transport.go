@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/server/proxy"
 )
 
 // handOverTimeout is how long a leader that has been replaced may take to finish its answers.
@@ -21,7 +22,7 @@ const handOverTimeout = 200 * time.Millisecond
 type leaderTransport struct {
 	*member
 	hasRequestIDs bool // every request carries a request id
-	http1, http2  *http.Transport
+	connections   proxy.Transport
 }
 
 type leaderKey struct{}
@@ -29,24 +30,10 @@ type leaderKey struct{}
 func newLeaderTransport(
 	m *member, hasRequestIDs bool, dial func(ctx context.Context, name, address string) (net.Conn, error),
 ) *leaderTransport {
-	t := &leaderTransport{member: m, hasRequestIDs: hasRequestIDs, http1: &http.Transport{
-		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
+	return &leaderTransport{m, hasRequestIDs, proxy.NewTransport(m.life, leaderTimeout,
+		func(ctx context.Context, address string) (net.Conn, error) {
 			return dial(ctx, ctx.Value(leaderKey{}).(string), address)
-		},
-		DisableCompression:    true,
-		MaxIdleConnsPerHost:   64,
-		IdleConnTimeout:       30 * time.Second,
-		ExpectContinueTimeout: leaderTimeout,
-	}}
-	t.http2 = t.http1.Clone()
-	t.http2.Protocols = new(http.Protocols)
-	t.http2.HTTP2 = &http.HTTP2Config{
-		SendPingTimeout: 5 * time.Second, PingTimeout: 5 * time.Second,
-	}
-	t.http2.Protocols.SetUnencryptedHTTP2(true)
-	context.AfterFunc(m.life, t.http1.CloseIdleConnections)
-	context.AfterFunc(m.life, t.http2.CloseIdleConnections)
-	return t
+		})}
 }
 
 func (t *leaderTransport) RoundTrip(r *http.Request) (*http.Response, error) {
@@ -64,7 +51,7 @@ func (t *leaderTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 			return response, nil
 		}
 		harmless := refused || !a.sent.Load() || t.idempotent(r)
-		again := harmless && a.withdraw() && r.Context().Err() == nil
+		again := harmless && a.Withdraw() && r.Context().Err() == nil
 		if !again && !refused {
 			return response, err
 		}
@@ -84,7 +71,7 @@ func (t *leaderTransport) idempotent(r *http.Request) bool {
 
 // repeatable reports whether a request can be sent again after it has been read.
 func (t *leaderTransport) repeatable(r *http.Request) bool {
-	return t.idempotent(r) && 0 <= r.ContentLength && r.ContentLength <= maxBufferedBody &&
+	return t.idempotent(r) && 0 <= r.ContentLength && r.ContentLength <= proxy.MaxBufferedBody &&
 		r.Header.Get("Upgrade") == ""
 }
 
@@ -98,54 +85,20 @@ func endsSoon(ctx context.Context) bool {
 	}
 }
 
-// attempt is one sending of a request. It wraps the request's body, so that another attempt can use the body if this
-// one has read none of it.
+// attempt is one sending of a request.
 type attempt struct {
-	body      io.Reader
-	sent      atomic.Bool
-	bodyState atomic.Int32
+	proxy.Attempt
+	sent atomic.Bool
 }
 
-// These are the states of an attempt's body.
-const (
-	bodyUnread = iota
-	bodyRead
-	bodyWithdrawn
-)
-
-func (a *attempt) Read(p []byte) (int, error) {
-	a.bodyState.CompareAndSwap(bodyUnread, bodyRead)
-	if a.bodyState.Load() == bodyWithdrawn {
-		return 0, errNoLeader
-	}
-	return a.body.Read(p)
-}
-
-// withdraw takes the body back from the attempt, and reports whether it was still unread.
-func (a *attempt) withdraw() bool { return a.bodyState.CompareAndSwap(bodyUnread, bodyWithdrawn) }
-
-func (t *leaderTransport) try(in *http.Request, l engine.Leader, a *attempt) (_ *http.Response, err error) {
+func (t *leaderTransport) try(in *http.Request, l engine.Leader, a *attempt) (*http.Response, error) {
 	ctx, cancel := context.WithCancelCause(context.WithValue(in.Context(), leaderKey{}, l.Name))
 	go t.cancelIfReplaced(ctx, l, cancel)
-	r := in.Clone(httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{
+	r := a.BeginRemote(httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{
 		GotConn: func(httptrace.GotConnInfo) { a.sent.Store(true) },
-	}))
+	}), in)
 	r.URL.Scheme, r.URL.Host = "http", l.Address
-	updateAge(r)
-	if r.GetBody != nil {
-		r.Header.Del("Expect")
-		if r.Body, err = r.GetBody(); err != nil {
-			return nil, err
-		}
-	} else if r.Body != nil && r.Body != http.NoBody {
-		a.body, r.Body = r.Body, io.NopCloser(a)
-		r.Header.Set("Expect", "100-continue") // A node that does not lead then refuses before it reads the body.
-	}
-	transport := t.http1
-	if r.ProtoMajor == 2 {
-		transport = t.http2
-	}
-	response, err := transport.RoundTrip(r)
+	response, err := t.connections.RoundTrip(r)
 	if err != nil {
 		cancel(err)
 	} else if conn, upgraded := response.Body.(io.ReadWriteCloser); upgraded {

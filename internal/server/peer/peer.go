@@ -1,4 +1,4 @@
-// Package peer connects the nodes of a cluster, and has each end prove that it has the cluster's key.
+// Package peer connects the nodes of a cluster or of a fleet, and has each end prove that it has their key.
 //
 // A connection starts as a request to the control listener, and is upgraded. Each end then sends an HMAC of both ends'
 // nonces and of the TLS session, the caller first. A proof is valid for that session alone, so a man in the middle
@@ -38,12 +38,21 @@ const (
 // Dialer connects to the other nodes. It is safe for concurrent use.
 type Dialer struct {
 	Key []byte
-	TLS bool
+	// Fleet says that the key is a fleet's, and not a cluster's.
+	Fleet bool
+	TLS   bool
 	// Insecure allows addresses off loopback without TLS.
 	Insecure bool
 	// Stall, if set, ends a connection whose bytes go unacknowledged for that long. Otherwise TCP backs off during a
 	// partition, and is slow to notice that the partition has healed.
 	Stall time.Duration
+}
+
+func (d Dialer) group() string {
+	if d.Fleet {
+		return "fleet"
+	}
+	return "cluster"
 }
 
 // Check refuses an address on another machine, unless TLS or Insecure is set.
@@ -100,8 +109,8 @@ func (d Dialer) handshake(conn net.Conn, address, service string) error {
 		return fmt.Errorf("no usable answer from %s (%w); all nodes or none must use TLS", address, err)
 	}
 	if response.StatusCode != http.StatusSwitchingProtocols {
-		return fmt.Errorf("%s is not a node of a cluster, or differs from this one in using TLS (%s)",
-			address, response.Status)
+		return fmt.Errorf("%s is not a node of a %s, with a --%[2]s-key-file, or differs in using TLS (%s)",
+			address, d.group(), response.Status)
 	}
 	var state *tls.ConnectionState
 	if secure, ok := conn.(*tls.Conn); ok {
@@ -117,13 +126,13 @@ func (d Dialer) handshake(conn net.Conn, address, service string) error {
 	if proved, err := readProof(conn, theirs); err != nil || proved {
 		return err
 	}
-	return fmt.Errorf("%s has another cluster key: %w", address, wrongKey{})
+	return fmt.Errorf("%s has another %s key: %w", address, d.group(), wrongKey{d.group()})
 }
 
-type wrongKey struct{}
+type wrongKey struct{ group string }
 
-func (wrongKey) Error() string { return "every node needs the same --cluster-key-file" }
-func (wrongKey) Unwrap() error { return engine.ErrWrongKey }
+func (w wrongKey) Error() string { return "every node needs the same --" + w.group + "-key-file" }
+func (wrongKey) Unwrap() error   { return engine.ErrWrongKey }
 
 func proofs(
 	key []byte, state *tls.ConnectionState, service, callerNonce, calledNonce string,

@@ -92,6 +92,14 @@ func (h *Host) DialPublicPort(ctx context.Context, id string, port uint16) (net.
 	return call.connectTo(port)
 }
 
+// PublicTenant returns the tenant of the running sandbox that has an id, if its ports are public, and otherwise "".
+func (h *Host) PublicTenant(id string) string {
+	if s := h.publicSession(id); s != nil {
+		return s.tenant
+	}
+	return ""
+}
+
 func (h *Host) publicSession(id string) *session {
 	h.mu.Lock()
 	defer h.mu.Unlock()

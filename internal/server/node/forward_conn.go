@@ -14,10 +14,10 @@ import (
 	"github.com/coppicefs/coppice/nbd"
 )
 
-// An NBD connection is tied to one leader, and ends with its term. Moving it to the next leader would let a flush
-// succeed although the failover had lost earlier writes.
+// A connection of NBD, or from another cluster, is tied to one leader, and ends with its term. Moving it to the next
+// leader would let a flush succeed although the failover had lost earlier writes.
 
-func (m *member) forwardNBD(service string, secure *tls.Config, pick func(*surfaces) connService) connService {
+func (m *member) forwardConn(service string, secure *tls.Config, pick func(*surfaces) connService) connService {
 	slots := semaphore.NewWeighted(nbd.MaxConnections)
 	return func(ctx context.Context, client net.Conn) {
 		defer client.Close()
@@ -35,7 +35,7 @@ func (m *member) forwardNBD(service string, secure *tls.Config, pick func(*surfa
 				pick(m.surfacesOf(l.Engine))(ctx, client)
 				return
 			}
-			if m.relayNBD(ctx, client, l, service, secure) {
+			if m.relayConn(ctx, client, l, service, secure) {
 				return
 			}
 			failed = l.Current
@@ -43,9 +43,9 @@ func (m *member) forwardNBD(service string, secure *tls.Config, pick func(*surfa
 	}
 }
 
-// relayNBD relays a connection to the leader, and reports whether the leader accepted it, which the leader signals by
+// relayConn relays a connection to the leader, and reports whether the leader accepted it, which the leader signals by
 // sending one byte.
-func (m *member) relayNBD(
+func (m *member) relayConn(
 	ctx context.Context, client net.Conn, l engine.Leader, service string, secure *tls.Config,
 ) bool {
 	ctx, cancel := context.WithCancelCause(ctx)
@@ -63,7 +63,7 @@ func (m *member) relayNBD(
 	return true
 }
 
-func (m *member) acceptRelayedNBD(pick func(*surfaces) connService) func(net.Conn) {
+func (m *member) acceptRelayed(pick func(*surfaces) connService) func(net.Conn) {
 	return func(conn net.Conn) {
 		defer conn.Close()
 		if s := m.awaitOwnSurfaces(m.life); s != nil {

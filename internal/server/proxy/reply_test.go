@@ -1,4 +1,4 @@
-package node
+package proxy
 
 import (
 	"errors"
@@ -6,6 +6,7 @@ import (
 	"net/http/httptest"
 	"testing"
 
+	"connectrpc.com/connect"
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/aws/retry"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
@@ -13,8 +14,8 @@ import (
 )
 
 func TestAnS3ClientLearnsWhyThereIsNoLeaderAndMayTryAgain(t *testing.T) {
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		refuseS3(w, errors.New("a <majority> is down"))
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		RefuseS3(w, r, connect.CodeUnavailable, errors.New("a <majority> is down"))
 	}))
 	defer server.Close()
 	client := s3.New(s3.Options{
