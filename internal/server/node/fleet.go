@@ -45,8 +45,9 @@ func (n *node) joinFleet(e *engine.Engine, s *surfaces, blockServers ...*nbd.Ser
 		return
 	}
 	leader := n.router.Lead(e, fleet.Options{
-		URLs:     n.ownURLs,
-		Removing: func(tenant string, remove func() error) error { return n.Removing(tenant, engine.Ref{}, remove) },
+		URLs:      n.ownURLs,
+		Sandboxes: n.sandboxesForFleet(),
+		Removing:  func(tenant string, remove func() error) error { return n.Removing(tenant, engine.Ref{}, remove) },
 	})
 	s.directory, s.errands = leader, leader.ServeConn
 	s.operator, s.control = leader.Fleet.Handler(s.operator), leader.Fleet.Handler(s.control)

@@ -156,6 +156,7 @@ func (n *node) serve(ctx context.Context, listeners *errgroup.Group, s *surfaces
 		n.log.Info("serving NBD", "address", l.Addr(), "tls", secure != nil)
 		serveNBD(l, s.remoteNBD)
 	}
+	close(n.sandboxesServed)
 	n.openControlPort(remote)
 	if l := n.ports.s3; l != nil {
 		n.log.Info("serving S3", "address", l.Addr(), "tls", secure != nil)

@@ -76,6 +76,7 @@ type node struct {
 	guard     *sandbox.Guard
 	router    *routing.Router // nil with no fleet key
 
+	sandboxesServed chan struct{} // closed once the sandbox host is open, and can call the node's socket
 	openControlPort func(http.Handler)
 }
 
@@ -91,6 +92,7 @@ func Run(ctx context.Context, config Config) (err error) {
 		return err
 	}
 	defer n.guard.Close()
+	n.sandboxesServed = make(chan struct{})
 	opts := config.Engine
 	opts.Log, opts.OnIdle, opts.OpenBucket, opts.OpenOrigin = config.Log, freeMemory, n.openTenantBucket, n.openOrigin
 	opts.StatusFile, opts.OnSync, opts.DialReceiver = config.statusFile, n.metrics.ObserveSync, push.Dial
