@@ -28,7 +28,8 @@ func workspaces(r *run) {
 			return func(round int) float64 {
 				r.settle()
 				return seconds(func() {
-					r.inSandbox("box", fmt.Sprintf("mkdir -p %[1]s/%[2]d; cd %[1]s/%[2]d; %[3]s", parent, round, script))
+					r.inSandbox("box",
+						fmt.Sprintf("mkdir -p %[1]s/%[2]d; cd %[1]s/%[2]d; %[3]s", parent, round, script))
 				})
 			}
 		}

@@ -103,6 +103,15 @@ func (r *request) deleteBucket() error {
 	if err := r.objects.Writable(); err != nil {
 		return err
 	}
+	if r.g.VetRemoval != nil {
+		err := r.g.VetRemoval(r.Context(), r.caller, r.bucket)
+		if errors.Is(err, engine.ErrBusy) {
+			return failf(gofakes3.ErrOperationAborted, "%s", err)
+		}
+		if err != nil {
+			return err
+		}
+	}
 	err := r.caller.Remove(r.Context(), engine.Ref{Disk: r.bucket}, engine.RemoveOptions{IfEmpty: true})
 	if err != nil {
 		return err

@@ -8,6 +8,7 @@ package s3gw
 
 import (
 	"cmp"
+	"context"
 	"crypto/rand"
 	"encoding/xml"
 	"io"
@@ -48,7 +49,9 @@ type Options struct {
 	// Region is the region that buckets are reported to be in. Clients read an empty one as us-east-1. A request may be
 	// signed for any region.
 	Region string
-	Log    *slog.Logger
+	// VetRemoval, if it is set, is called before a bucket is deleted, and may refuse that with an ErrBusy.
+	VetRemoval func(ctx context.Context, caller *engine.Access, disk string) error
+	Log        *slog.Logger
 }
 
 type gateway struct {

@@ -120,6 +120,7 @@ func (n *node) newSurfaces(e *engine.Engine) *surfaces {
 		operator: control.Handler(e, n), control: control.RemoteHandler(e, n),
 		s3: s3gw.Handler(e, s3gw.Options{
 			Region: network.S3Region, Domains: network.domains(), BehindProxy: n.router != nil, Log: n.log,
+			VetRemoval: n.vetBucketRemoval,
 		}),
 		localNBD: local.ServeConn, remoteNBD: remote.ServeConn, relayedNBD: relayed.ServeConn,
 	}

@@ -12,6 +12,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/server/e2b"
 	"github.com/coppicefs/coppice/internal/server/routing"
 	"github.com/coppicefs/coppice/internal/server/sandbox"
@@ -44,6 +45,24 @@ func (n *node) withSandboxes(s *surfaces) (operator, remote http.Handler, err er
 // Vet is part of control.Guard.
 func (n *node) Vet(ctx context.Context, caller *engine.Access, request connect.AnyRequest) error {
 	return n.guard.Vet(ctx, caller, request)
+}
+
+// vetBucketRemoval holds S3's DeleteBucket to the rules of the control API's Remove.
+func (n *node) vetBucketRemoval(ctx context.Context, caller *engine.Access, disk string) error {
+	err := n.Vet(ctx, caller, connect.NewRequest(&coppicev1.RemoveRequest{Ref: disk}))
+	if refusal, ok := errors.AsType[*connect.Error](err); ok && refusal.Code() == connect.CodeFailedPrecondition {
+		return errs.New(engine.ErrBusy, "%s", refusal.Message())
+	}
+	return err
+}
+
+// Removing is part of control.Node.
+func (n *node) Removing(tenant string, ref engine.Ref, remove func() error) error {
+	err := n.mountTable.Removing(tenant, ref, remove)
+	if err == nil && n.sandboxes != nil && ref.Checkpoint == "" {
+		n.sandboxes.NoteRemoval(tenant, ref.Disk)
+	}
+	return err
 }
 
 // e2bGateway needs the sandbox host to be open.

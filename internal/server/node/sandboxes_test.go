@@ -3,6 +3,8 @@ package node
 import (
 	"fmt"
 	"net/http"
+	"os"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -119,6 +121,9 @@ func TestCallsOnDisksLeaveTheWorkspacesThatStoredMemoryNeeds(t *testing.T) {
 		}
 	}
 
+	answer, _ := s.askS3(s.owner, "", "DELETE /project", "")
+	require.Contains(t, answer, "sandbox rm box")
+
 	t.Log("a token for the disk alone is refused too, and is not told the sandbox's name")
 	token := s.token("victim", &coppicev1.CreateTokenRequest{Ref: new("project")}).GetSecret()
 	require.ErrorContains(t, remove(s.client(client.Options{Server: s.control, Token: token}), "project@kept"),
@@ -153,4 +158,21 @@ func TestANewTenantDoesNotInheritSandboxLimits(t *testing.T) {
 	must(s.admin.RemoveTenant(ctx, &coppicev1.RemoveTenantRequest{Name: "again"}))
 	must(s.admin.CreateTenant(ctx, &coppicev1.CreateTenantRequest{Name: "again"}))
 	require.Zero(t, limit())
+}
+
+func TestASandboxsSecretsGoWithItsRootDiskOrItsTenant(t *testing.T) {
+	s, ctx := newSite(t), t.Context()
+	giveSecrets := func(name string) (path string) {
+		s.recordSandbox(name, `"templateName": ""`, `"state": "stopped", "machineDisk": "gone"`)
+		path = filepath.Join(s.dir, "sandboxes", "secrets", "00")
+		require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o700))
+		require.NoError(t, os.WriteFile(path, nil, 0o600))
+		return path
+	}
+	first := giveSecrets("first")
+	must(s.victim.Remove(ctx, &coppicev1.RemoveRequest{Ref: "first"}))
+	require.NoFileExists(t, first)
+	second := giveSecrets("second")
+	must(s.admin.RemoveTenant(ctx, &coppicev1.RemoveTenantRequest{Name: "victim", Force: true}))
+	require.NoFileExists(t, second)
 }

@@ -186,34 +186,3 @@ func (h *Host) discardIfStale(ctx context.Context, k key) error {
 	}
 	return b.discard(ctx)
 }
-
-func (h *Host) sweep(ctx context.Context, k key) error {
-	unlock, err := h.lock(ctx, k)
-	if err != nil {
-		return err
-	}
-	defer unlock()
-	return h.discardIfStale(ctx, k)
-}
-
-// sweepTenants removes what is left of the sandboxes of tenants that have been removed.
-func (h *Host) sweepTenants(ctx context.Context) error {
-	tenants, err := h.records.tenants(ctx)
-	if len(tenants) == 0 {
-		return err
-	}
-	present, err := h.records.defaultTenant.ListTenants(ctx, &coppicev1.ListTenantsRequest{})
-	if err != nil {
-		return err
-	}
-	for _, tenant := range tenants {
-		if !slices.ContainsFunc(present.GetTenants(), func(t *coppicev1.Tenant) bool { return t.GetName() == tenant }) {
-			names, listErr := h.records.names(ctx, tenant)
-			for _, name := range names {
-				err = errors.Join(err, h.sweep(ctx, key{tenant, name}))
-			}
-			err = errors.Join(err, listErr, h.records.removeFile(ctx, limitsPath(tenant)))
-		}
-	}
-	return err
-}
