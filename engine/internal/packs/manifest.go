@@ -20,6 +20,9 @@ import (
 // reads two objects, and a flush writes about what has changed lately. A new whole one is written
 // once the second kind have cost as much as it would.
 
+// maxManifestBytes keeps a manifest, with its spare HEAD, small enough to be read back. A test lowers it.
+var maxManifestBytes = frame.MaxContent - 1<<20
+
 // Load reads HEAD and its manifests. A bucket with no HEAD is no error.
 func (s *Store) Load(ctx context.Context) error {
 	e, err := s.load(ctx)
@@ -234,6 +237,11 @@ func (s *Store) publishAfter(ctx context.Context, last *bucketState, change func
 	content, err := proto.Marshal(next.since(base))
 	if err != nil {
 		return err
+	}
+	if len(content) > maxManifestBytes {
+		return errs.New(errs.ErrTooLarge,
+			"the catalog takes %d bytes, and a manifest holds at most %d; remove some disks or checkpoints",
+			len(content), maxManifestBytes)
 	}
 	object, codec := last.newObject(manifestFolder)
 	next.head.Manifests = append(next.head.Manifests, object)

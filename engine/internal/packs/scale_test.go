@@ -1,6 +1,7 @@
 package packs
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -8,6 +9,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/disk/address"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 const testSegment = 16 << 20
@@ -18,6 +20,21 @@ type fakeSegments struct{ Segments }
 func (fakeSegments) SegmentSize() int64          { return testSegment }
 func (fakeSegments) WantsResident() bool         { return true }
 func (fakeSegments) WritersSince(int64) []uint64 { return []uint64{record.DefaultTenant} }
+
+func TestAManifestThatCouldNotBeReadBackIsNotStored(t *testing.T) {
+	defer func(usual int) { maxManifestBytes = usual }(maxManifestBytes)
+	maxManifestBytes = 4096
+	s := newFixture(t).owner
+	publish := func(messageBytes int) error {
+		entry := &record.Entry{Id: 2, Message: strings.Repeat("m", messageBytes)}
+		state := record.Encode(&record.State{Version: record.Version, Entry: entry})
+		return s.publish(t.Context(), func(e *bucketState) { e.States = map[uint64]string{2: string(state)} })
+	}
+	require.NoError(t, publish(1000))
+	require.ErrorIs(t, publish(5000), errs.ErrTooLarge)
+	require.NoError(t, s.Load(t.Context()))
+	require.Len(t, DecodeState(s.Contents().States[2]).GetEntry().GetMessage(), 1000)
+}
 
 // BenchmarkUpkeepOfATebibyte has 65,536 resident packs.
 func BenchmarkUpkeepOfATebibyte(b *testing.B) {
