@@ -2,6 +2,7 @@ package auth
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -25,14 +26,14 @@ func (t *Tenant) Served() bool { return !t.Sealed() && !t.Arriving() }
 
 // visits holds a context for the operator, and for each administrator's token, that has acted in a tenant.
 type visits struct {
-	mu       sync.Mutex
-	byCaller map[context.Context]visit
-	ended    error
+	mu    sync.Mutex
+	all   []visit // Most tenants have one, for which a map would take several times the memory.
+	ended error
 }
 
 type visit struct {
-	ctx    context.Context
-	cancel context.CancelCauseFunc
+	own, ctx context.Context
+	cancel   context.CancelCauseFunc
 }
 
 // visit returns a context that ends with an administrator's own, or when the tenant is sealed.
@@ -43,23 +44,18 @@ func (t *Tenant) visit(own context.Context) context.Context {
 	v := &t.visits
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	if known, ok := v.byCaller[own]; ok {
-		return known.ctx
+	for _, known := range v.all {
+		if known.own == own {
+			return known.ctx
+		}
 	}
 	ctx, cancel := context.WithCancelCause(own)
 	if v.ended != nil {
 		cancel(v.ended)
 		return ctx
 	}
-	if v.byCaller == nil {
-		v.byCaller = map[context.Context]visit{}
-	}
-	v.byCaller[own] = visit{ctx, cancel}
-	context.AfterFunc(ctx, func() {
-		v.mu.Lock()
-		defer v.mu.Unlock()
-		delete(v.byCaller, own)
-	})
+	v.all = slices.DeleteFunc(v.all, func(old visit) bool { return old.ctx.Err() != nil })
+	v.all = append(v.all, visit{own, ctx, cancel})
 	return ctx
 }
 
@@ -67,7 +63,7 @@ func (v *visits) end(reason error) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	v.ended = reason
-	for _, visit := range v.byCaller {
+	for _, visit := range v.all {
 		visit.cancel(reason)
 	}
 }

@@ -88,7 +88,7 @@ func (c Contents) Next(commit *index.Snapshot, asOf time.Time) (Contents, error)
 		next.Nonce = c.Nonce
 		return next, nil
 	}
-	next.States = map[uint64]string{}
+	next.States = make(map[uint64]string, len(c.States))
 	err := commit.EncodedStates(func(id uint64, state []byte) {
 		next.States[id] = c.States[id]
 		if c.States[id] != string(state) { // most are shared

@@ -52,8 +52,7 @@ func (s *Store) freeze() *frozen {
 	f := &frozen{written: map[*Account]int64{}}
 	f.Changes = s.catalog.Freeze(func() journal.Position {
 		f.position, f.covered = s.journal.Position(), s.workSoFar()
-		for _, value := range s.accounts.Range {
-			a := value.(*Account)
+		for a := range s.allAccounts {
 			if written := a.written.Load(); written != a.committed.Load() {
 				f.written[a] = written
 			}

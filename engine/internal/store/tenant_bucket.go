@@ -91,9 +91,9 @@ func (s *Store) tenantBucket(home journal.Home) *TenantBucket {
 func (s *Store) HasTenantBucket(home journal.Home) bool { return s.tenantBucket(home) != nil }
 
 func (s *Store) tenantBuckets() (buckets []*TenantBucket) {
-	for _, value := range s.accounts.Range {
-		if b := value.(*Account).Bucket; b != nil {
-			buckets = append(buckets, b)
+	for a := range s.allAccounts {
+		if a.Bucket != nil {
+			buckets = append(buckets, a.Bucket)
 		}
 	}
 	return buckets

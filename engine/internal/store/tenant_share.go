@@ -1,9 +1,7 @@
 package store
 
 import (
-	"cmp"
 	"errors"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -52,17 +50,15 @@ func (u *share) unflushed() int64 { return max(0, u.appended.Load()-u.flushed.Lo
 
 func (s *Store) hasShares() bool { return s.shares.tenants.Load() > 1 }
 
-func (s *Store) allAccounts() (accounts []*Account) {
-	for _, value := range s.accounts.Range {
-		accounts = append(accounts, value.(*Account))
-	}
-	return accounts
+// allAccounts yields the accounts in no order.
+func (s *Store) allAccounts(yield func(*Account) bool) {
+	s.accounts.Range(func(_, value any) bool { return yield(value.(*Account)) })
 }
 
 // markShares is called before a flush commits. The caller calls covered once the bucket has that commit.
 func (s *Store) markShares() (covered func()) {
 	appended := map[*Account]int64{}
-	for _, a := range s.allAccounts() {
+	for a := range s.allAccounts {
 		if a.share.unflushed() > 0 {
 			appended[a] = a.share.appended.Load()
 		}
@@ -81,20 +77,25 @@ func (s *Store) fullestShare() float64 {
 	if !s.hasShares() {
 		return float64(s.LocalBytes()) / float64(s.opts.JournalSize)
 	}
-	fullest := slices.MaxFunc(s.allAccounts(), func(a, b *Account) int { return cmp.Compare(a.backlog(), b.backlog()) })
+	var fullest *Account
+	for a := range s.allAccounts {
+		if fullest == nil || a.backlog() > fullest.backlog() {
+			fullest = a
+		}
+	}
 	return float64(fullest.backlog()) / float64(max(1, fullest.shareLimit()))
 }
 
 // shareLimit returns how large the tenant's backlog may now be.
 func (a *Account) shareLimit() int64 {
 	s := a.store
-	accounts, unowned := s.allAccounts(), s.Unflushed()
-	for _, other := range accounts {
+	unowned := s.Unflushed()
+	for other := range s.allAccounts {
 		unowned -= other.share.unflushed()
 	}
 	half := max(0, s.opts.JournalSize-max(0, unowned)) / 2
-	reserve, lendable := half/int64(max(1, len(accounts))), half
-	for _, other := range accounts {
+	reserve, lendable := half/max(1, s.shares.tenants.Load()), half
+	for other := range s.allAccounts {
 		if other != a {
 			lendable -= max(0, other.backlog()-reserve)
 		}

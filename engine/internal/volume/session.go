@@ -213,6 +213,9 @@ func (s *Session) closeFiles() {
 			delete(v.unlinked, ino)
 		}
 	}
+	if len(v.open) == 0 && len(v.unlinked) == 0 { // A map keeps its memory when it is emptied.
+		v.open, v.unlinked = nil, nil
+	}
 	v.MarkUnswept()
 }
 
