@@ -86,6 +86,11 @@ func (s *Store) fullestShare() float64 {
 	return float64(fullest.backlog()) / float64(max(1, fullest.shareLimit()))
 }
 
+// leastShare returns a lower bound on every shareLimit. Unlike that, it need not visit each tenant.
+func (s *Store) leastShare() int64 {
+	return max(0, s.opts.JournalSize-s.Unflushed()) / 2 / max(1, s.shares.tenants.Load())
+}
+
 // shareLimit returns how large the tenant's backlog may now be.
 func (a *Account) shareLimit() int64 {
 	s := a.store
@@ -111,6 +116,10 @@ func (a *Account) awaitShare(priority journal.Priority) error {
 		return nil
 	}
 	s.shares.inherit.Do(s.inheritBacklog)
+	if least, backlog := s.leastShare(), a.backlog(); backlog < least/4 {
+		a.allow(least - backlog)
+		return nil
+	}
 	for {
 		limit, unflushed, flush := a.shareLimit(), a.share.unflushed(), s.flusher.state()
 		room := limit - a.WaitingBytes()
@@ -124,8 +133,7 @@ func (a *Account) awaitShare(priority journal.Priority) error {
 			return nil
 		case unflushed > 0 && (unflushed-sent > room/2 || unflushed >= room) && flush.isWorthAwaiting(s.opts.Now()):
 		case unflushed < room:
-			a.share.stuckSince.Store(nil)
-			a.share.until.Store(a.share.appended.Load() + min(s.roomStep(), (room-unflushed)/8))
+			a.allow(room - unflushed)
 			return nil
 		case !flush.inBackground || a.share.stuckFor(s.opts.Now()) >= ShareTimeout:
 			return a.errShareIsFull(limit)
@@ -134,6 +142,12 @@ func (a *Account) awaitShare(priority journal.Priority) error {
 			return err
 		}
 	}
+}
+
+// allow lets the tenant's writers use a part of the free bytes of its share before they check again.
+func (a *Account) allow(free int64) {
+	a.share.stuckSince.Store(nil)
+	a.share.until.Store(a.share.appended.Load() + min(a.store.roomStep(), free/8))
 }
 
 // stuckFor is called by a writer that finds the share full.
