@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
-	"runtime/debug"
 	"strings"
 
 	"al.essio.dev/pkg/shellescape"
@@ -132,13 +131,6 @@ requests. Give every node of every cluster the same key, and then see 'coppice f
 	flags.TextVar(&level, "log-level", level, "the lowest `level` to log: debug, info, warn or error")
 	fromEnvironment(flags)
 	return a.takes(cmd)
-}
-
-// limitMemory keeps the process within the budget, and lets the heap grow freely below it.
-func limitMemory(budget int64) {
-	const outsideTheHeap = 40 << 20 // the program's own pages
-	debug.SetMemoryLimit(budget*9/10 - outsideTheHeap)
-	debug.SetGCPercent(200)
 }
 
 func (a *app) logger(level slog.Level) *slog.Logger {
