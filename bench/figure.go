@@ -16,6 +16,7 @@ var (
 	µs         = unit{"seconds", "%.2f µs", 1e6, false}
 	mib        = unit{"bytes", "%.0f MiB", 1.0 / (1 << 20), false}
 	kib        = unit{"bytes", "%.0f KiB", 1.0 / (1 << 10), false}
+	plainBytes = unit{"bytes", "%.0f B", 1, false}
 	plainCount = unit{"count", "%.0f", 1, false}
 	mibPerSec  = unit{"bytes_per_second", "%.0f MiB/s", 1.0 / (1 << 20), true}
 	perSec     = unit{"per_second", "%.0f/s", 1, true}

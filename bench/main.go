@@ -97,6 +97,7 @@ var suites = []suite{
 	{"push-first", "", firstPushes},
 	{"push-second", "", secondPushes},
 	{"tenants-memory", "", manyTenants},
+	{"tenants-capacity", "", capacity},
 	{"tenants-neighbour", "fio", neighbour},
 	{"bucket-flushing", "minio fio", withBucket(flushing)},
 	{"bucket-restoring", "minio fio", withBucket(restoring)},

@@ -22,7 +22,7 @@ func manyTenants(r *run) {
 	r.start()
 	tenants := min(scaled(manyDisks), 80_000) // That is about the most that the default memory holds.
 	for i := range tenants {
-		tenant := r.newTenant(fmt.Sprint("tenant", i))
+		tenant := r.newTenant(tenantName(i))
 		must(tenant.CreateToken(r.ctx, &coppicev1.CreateTokenRequest{}))
 		r.importFiles(tenant, "disk", 10, inManyDirs)
 		tenant.Close()
@@ -31,6 +31,11 @@ func manyTenants(r *run) {
 	r.coppice("check")
 	r.reportPeak(humanize.Comma(int64(tenants)) + " tenants with a token and a disk each")
 	r.reportIdle("those tenants")
+	figure{name: "That, without the pages of the program's file", unit: mib, ours: once(must(r.OwnMemory()))}.
+		withoutTarget()
+	check(r.Stop())
+	r.start()
+	r.reportIdle("those tenants, after a restart")
 }
 
 // neighbour times one tenant's syncs while another writes as fast as it can.

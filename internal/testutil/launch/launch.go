@@ -161,6 +161,9 @@ func (s *Server) PeakMemory() (int64, error) { return s.counter("status", "VmHWM
 // Memory returns the server's resident size.
 func (s *Server) Memory() (int64, error) { return s.counter("status", "VmRSS:", 1<<10) }
 
+// OwnMemory is Memory without the pages of the program's file, which the kernel can drop at any time.
+func (s *Server) OwnMemory() (int64, error) { return s.counter("status", "RssAnon:", 1<<10) }
+
 // BytesWritten returns how many bytes the server has caused to be written to the host's disk.
 func (s *Server) BytesWritten() (int64, error) { return s.counter("io", "write_bytes:", 1) }
 
