@@ -35,6 +35,7 @@ func (s *Store) NewAccount(tenant func() *record.Entry) *Account {
 	}
 	s.accounts.Store(a.ID, a)
 	s.shares.tenants.Add(1)
+	a.updateActive()
 	return a
 }
 
@@ -42,6 +43,7 @@ func (s *Store) NewAccount(tenant func() *record.Entry) *Account {
 func (a *Account) Close() {
 	a.store.accounts.Delete(a.ID)
 	a.store.shares.tenants.Add(-1)
+	a.updateActive()
 	if a.Bucket != nil {
 		a.Bucket.replaceConnection(nil)
 	}
@@ -79,7 +81,7 @@ func (a *Account) countData(stored journal.Range, err error) (journal.Range, err
 
 func (a *Account) putNode(node []byte) (journal.Range, error) {
 	stored, _, err := a.store.journal.Append(journal.Data, journal.Maintenance, node)
-	a.share.add(int(stored.Len))
+	a.charge(stored.Len + recordOverhead)
 	a.noteWriter()
 	stored.Account = a.ID
 	return stored, err
@@ -90,7 +92,7 @@ func (a *Account) NoteChange(n int) {
 	a.written.Add(int64(n))
 	a.unsynced.Add(int64(n))
 	a.changes.Add(1)
-	a.share.add(n)
+	a.charge(int64(n) + recordOverhead)
 	a.noteWriter()
 }
 

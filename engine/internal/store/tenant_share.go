@@ -33,6 +33,10 @@ type shares struct {
 	tenants atomic.Int64
 	began   journal.Position // where the journal ended when the store started
 	inherit sync.Once
+
+	// active has a key for each *Account that may have a backlog, so that a share costs nothing for idle tenants.
+	active   sync.Map
+	activeMu sync.Mutex // held to change active, together with a share's isActive
 }
 
 // share is one tenant's use of the journal.
@@ -40,11 +44,38 @@ type share struct {
 	// These are running totals of the bytes that it has appended, and of those that a flush has covered.
 	appended, flushed atomic.Int64
 	until             atomic.Int64 // its writers need not check for room until appended reaches this
+	isActive          atomic.Bool
 	// stuckSince is when its writers found the share full, with nothing drained since. It is nil while there is room.
 	stuckSince atomic.Pointer[time.Time]
 }
 
-func (u *share) add(bytes int) { u.appended.Add(int64(bytes + recordOverhead)) }
+// charge counts bytes of the journal towards the tenant's share.
+func (a *Account) charge(bytes int64) {
+	a.share.appended.Add(bytes)
+	if !a.share.isActive.Load() {
+		a.updateActive()
+	}
+}
+
+// updateActive lists the account as active if it may have a backlog, and otherwise stops listing it.
+func (a *Account) updateActive() {
+	s := a.store
+	s.shares.activeMu.Lock()
+	defer s.shares.activeMu.Unlock()
+	a.share.isActive.Store(false) // This comes first, so that a concurrent charge is either seen below or calls again.
+	_, isOpen := s.accounts.Load(a.ID)
+	if isOpen && (a.Bucket != nil || a.share.unflushed() > 0) {
+		a.share.isActive.Store(true)
+		s.shares.active.Store(a, nil)
+	} else {
+		s.shares.active.Delete(a)
+	}
+}
+
+// activeAccounts yields, in no order, at least the accounts that have a backlog.
+func (s *Store) activeAccounts(yield func(*Account) bool) {
+	s.shares.active.Range(func(key, _ any) bool { return yield(key.(*Account)) })
+}
 
 func (u *share) unflushed() int64 { return max(0, u.appended.Load()-u.flushed.Load()) }
 
@@ -66,6 +97,7 @@ func (s *Store) markShares() (covered func()) {
 	return func() {
 		for a, total := range appended {
 			a.share.flushed.Store(total)
+			a.updateActive()
 		}
 	}
 }
@@ -86,7 +118,7 @@ func (s *Store) fullestShare() float64 {
 	return float64(fullest.backlog()) / float64(max(1, fullest.shareLimit()))
 }
 
-// leastShare returns a lower bound on every shareLimit. Unlike that, it need not visit each tenant.
+// leastShare returns a lower bound on every shareLimit. Unlike that, it visits no other tenant.
 func (s *Store) leastShare() int64 {
 	return max(0, s.opts.JournalSize-s.Unflushed()) / 2 / max(1, s.shares.tenants.Load())
 }
@@ -95,12 +127,12 @@ func (s *Store) leastShare() int64 {
 func (a *Account) shareLimit() int64 {
 	s := a.store
 	unowned := s.Unflushed()
-	for other := range s.allAccounts {
+	for other := range s.activeAccounts {
 		unowned -= other.share.unflushed()
 	}
 	half := max(0, s.opts.JournalSize-max(0, unowned)) / 2
 	reserve, lendable := half/max(1, s.shares.tenants.Load()), half
-	for other := range s.allAccounts {
+	for other := range s.activeAccounts {
 		if other != a {
 			lendable -= max(0, other.backlog()-reserve)
 		}
@@ -193,7 +225,7 @@ func (s *Store) inheritBacklog() {
 
 func (s *Store) chargeWriter(r journal.Range) error {
 	if a, found := s.accounts.Load(r.Account); found {
-		a.(*Account).share.appended.Add(r.Len)
+		a.(*Account).charge(r.Len)
 	}
 	return nil
 }
