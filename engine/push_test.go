@@ -98,6 +98,25 @@ func TestAnInterruptedPushShowsNothingAndResumes(t *testing.T) {
 	}
 }
 
+func TestAPushLeavesWhatAnotherHasSentSoFar(t *testing.T) {
+	const size = 6 << 20
+	for _, other := range []string{"branch", "a@v1"} {
+		t.Run(other, func(t *testing.T) {
+			here, there := newFixture(t), newFixture(t)
+			s := here.create("a")
+			here.checkpoint("a@v1")
+			must(here.Branch(t.Context(), Ref{Disk: "a", Checkpoint: "v1"}, "branch"))
+			put(s, "big", incompressible(1, size))
+			_, err := here.tryPush(here.Access, there.Access, "a", PushOptions{}, cutAfter(4<<20))
+			require.ErrorIs(t, err, ErrUnavailable)
+			here.pushTo(there, other)
+			require.Less(t, here.pushTo(there, "a").SentBytes, int64(size/2))
+			here.requireSameAs(there, "a", other)
+			require.Zero(t, there.stagedEntries())
+		})
+	}
+}
+
 func TestWhatAnAbandonedPushLeftGoesAfterADayOrWhenItsRoomIsNeeded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		here, there := newFixture(t), newFixture(t)
@@ -193,6 +212,21 @@ func TestCheckpointsKeepTheirOrderWhicheverIsPushedFirst(t *testing.T) {
 	must(here.tryPush(here.Access, there.Access, "a", PushOptions{Force: true}, nil))
 	require.Equal(t, "v2", must(there.Disk(t.Context(), "a")).LastGood)
 	require.Empty(t, there.damage())
+}
+
+func TestAnOlderCheckpointLeavesTheCopyAtALaterOneThatTheSenderHasRemoved(t *testing.T) {
+	here, there := newFixture(t), newFixture(t)
+	s := here.create("a")
+	for _, name := range []string{"v1", "v2"} {
+		put(s, "file", name)
+		must(here.Checkpoint(t.Context(), "a", CheckpointOptions{Name: name, Good: true}))
+	}
+	here.pushTo(there, "a@v2")
+	require.NoError(t, here.Remove(t.Context(), Ref{Disk: "a", Checkpoint: "v2"}, RemoveOptions{}))
+	here.pushTo(there, "a@v1")
+	here.requireSameAs(there, "a@v1")
+	require.Equal(t, "v2", get(there.files("a"), "file"))
+	require.Equal(t, "v2", must(there.Disk(t.Context(), "a")).LastGood)
 }
 
 func TestANameThatTheSenderUsesAgainKeepsBothCheckpoints(t *testing.T) {

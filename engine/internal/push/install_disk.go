@@ -70,6 +70,9 @@ func (in *installation) index(finish *Finish) error {
 		s.requested = in.described[s.GetId()] != nil // The sender may have lost some since its offer.
 	}
 	place(in.slots, in.head)
+	if in.disk != nil && !in.offer.GetWholeDisk() && in.hasLaterUnoffered() {
+		in.advances, in.head.inOrder = false, in.head.inOrder && !in.head.added
+	}
 	for _, relative := range in.offer.GetRelatives() {
 		in.parents[relative.GetId()] = relative.GetParent()
 		if e := in.named[catalog.ParseIdentity(relative.GetIdentity())]; e != nil && !e.Removed() {
@@ -77,6 +80,19 @@ func (in *installation) index(finish *Finish) error {
 		}
 	}
 	return nil
+}
+
+// hasLaterUnoffered reports whether the disk has received a checkpoint that was made after the head, and that the offer
+// lacks. The sender may have removed it, or its token may not cover it.
+func (in *installation) hasLaterUnoffered() bool {
+	offered := map[uint64]bool{}
+	for _, s := range in.slots {
+		offered[s.copy.GetId()] = true
+	}
+	headMade := in.described[in.head.GetId()].GetCreatedUnixNano()
+	return slices.ContainsFunc(in.disk.Checkpoints(), func(e *catalog.Entry) bool {
+		return !offered[e.ID()] && len(e.Info().GetIdentity()) > 0 && e.Info().GetCreatedUnixNano() > headMade
+	})
 }
 
 // edit is Change.Edit, but may be called twice for one entry.

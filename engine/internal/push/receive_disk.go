@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"maps"
 	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/auth"
@@ -53,6 +54,10 @@ func (r *receiver) receiveDisk(ctx context.Context, offer *Offer) (ref vfs.Ref, 
 	}
 	d.stock = r.takeStock(r.caller.Tenant(), identities)
 	defer d.release()
+	d.borrowed = maps.Clone(identities)
+	for _, s := range d.slots {
+		d.borrowed[catalog.ParseIdentity(s.GetIdentity())] = !s.requested
+	}
 	ref.Disk = offer.GetDisk().GetName()
 	ref.Checkpoint, err = d.receive(ctx)
 	if err != nil && !mayResume(err) {

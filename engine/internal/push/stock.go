@@ -21,7 +21,10 @@ type stock struct {
 	trees    map[catalog.Identity]*heldTree
 	partials map[catalog.Identity]*heldTree
 	// named has the checkpoint or the image that shows each of the trees, if one does.
-	named       map[catalog.Identity]*catalog.Entry
+	named map[catalog.Identity]*catalog.Entry
+	// borrowed has the identities that the stream may build on, but will not add. Their staged entries belong to other
+	// pushes, which may be under way or yet to resume.
+	borrowed    map[catalog.Identity]bool
 	usesImages  bool
 	releaseHeld []func()
 }
@@ -137,11 +140,11 @@ func (s *stock) rootOf(t *heldTree) (tree.Ref, error) {
 	return t.freeze()
 }
 
-// dropStaged has the op remove the stock's staged entries. It needs the catalog locked.
+// dropStaged has the op remove the stock's own staged entries. It needs the catalog locked.
 func (s *stock) dropStaged(ch *catalog.Change) {
 	for _, trees := range []map[catalog.Identity]*heldTree{s.trees, s.partials} {
-		for _, t := range trees {
-			if t.Info().GetStaging() != nil && !t.Removed() {
+		for identity, t := range trees {
+			if t.Info().GetStaging() != nil && !t.Removed() && !s.borrowed[identity] {
 				ch.Drop(t.ID())
 			}
 		}
