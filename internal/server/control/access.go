@@ -2,6 +2,7 @@ package control
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
@@ -115,7 +116,13 @@ func (accessService) ListTokens(
 func (accessService) RevokeToken(
 	ctx context.Context, r *coppicev1.RevokeTokenRequest,
 ) (*coppicev1.RevokeTokenResponse, error) {
-	return &coppicev1.RevokeTokenResponse{}, caller(ctx).RevokeToken(ctx, r.GetId())
+	a := caller(ctx)
+	err := a.RevokeToken(ctx, r.GetId())
+	mayBeElsewhere := errors.Is(err, engine.ErrNotFound) || errors.Is(err, engine.ErrMoved)
+	if mayBeElsewhere && fleetOf(ctx) != nil && a.Admin() {
+		return changeFleet(ctx, "revoke token in fleet", engine.TokenID(r.GetId()), Fleet.RevokeToken, r)
+	}
+	return &coppicev1.RevokeTokenResponse{}, err
 }
 
 func (accessService) SetImage(ctx context.Context, r *coppicev1.SetImageRequest) (*coppicev1.SetImageResponse, error) {

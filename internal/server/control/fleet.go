@@ -18,6 +18,7 @@ type Fleet interface {
 	SetTenant(context.Context, *coppicev1.SetTenantRequest) (*coppicev1.SetTenantResponse, error)
 	RemoveTenant(context.Context, *coppicev1.RemoveTenantRequest) (*coppicev1.RemoveTenantResponse, error)
 	ListTenants(context.Context, *coppicev1.ListTenantsRequest) (*coppicev1.ListTenantsResponse, error)
+	RevokeToken(context.Context, *coppicev1.RevokeTokenRequest) (*coppicev1.RevokeTokenResponse, error)
 	SetImage(context.Context, *coppicev1.SetImageRequest) (*coppicev1.SetImageResponse, error)
 	// OtherImages lists the images that were shared on other clusters.
 	OtherImages(context.Context) []engine.Checkpoint

@@ -119,6 +119,9 @@ func (f *Fleet) describeFounder(ctx context.Context, r *coppicev1.AddClusterRequ
 	if _, err := f.inspectCandidate(ctx, r, founder); err != nil {
 		return nil, fmt.Errorf("%w; "+advice, err)
 	}
+	if err := f.checkCandidateImages(ctx, r.GetName(), other); err != nil {
+		return nil, err
+	}
 	isOwn := map[string]bool{}
 	for _, tenant := range own.GetTenants() {
 		isOwn[tenant] = true
@@ -224,6 +227,9 @@ func (d *directory) checkCandidate(
 		return errs.New(engine.ErrTooLarge, "a fleet has at most %d clusters", maxMembers)
 	}
 	if _, err := d.f.inspectCandidate(ctx, r, view.Member(view.GetDirectory())); err != nil {
+		return err
+	}
+	if err := d.f.checkCandidateImages(ctx, r.GetName(), identity); err != nil {
 		return err
 	}
 	return checkClashes(r.GetName(), identity.GetTenants(), func(tenant string) (bool, error) {

@@ -64,6 +64,29 @@ func (f *Fleet) OtherImages(ctx context.Context) (images []engine.Checkpoint) {
 	return images
 }
 
+// isAnothersName reports whether some other image has a checkpoint's name. A copy was made when its original was.
+func isAnothersName(images []engine.Checkpoint, ref string, createdUnixNano int64) bool {
+	return slices.ContainsFunc(images, func(image engine.Checkpoint) bool {
+		return image.Ref.String() == ref && image.Created.UnixNano() != createdUnixNano
+	})
+}
+
+// checkCandidateImages refuses a cluster that would give the name of one of the fleet's images a second meaning.
+func (f *Fleet) checkCandidateImages(ctx context.Context, cluster string, candidate *message.Identity) error {
+	own, err := f.engine.Images(ctx)
+	if err != nil {
+		return err
+	}
+	images := append(own, f.OtherImages(ctx)...)
+	for _, image := range candidate.GetImages().GetImages() {
+		if isAnothersName(images, image.GetRef(), image.GetCreatedUnixNano()) {
+			return errs.New(engine.ErrExists, "cluster %s cannot join, since the fleet already has another image "+
+				"named %s; unshare one of them", cluster, image.GetRef())
+		}
+	}
+	return nil
+}
+
 // SetImage shares a checkpoint of this cluster, or ends an image on every member.
 func (f *Fleet) SetImage(ctx context.Context, r *coppicev1.SetImageRequest) (*coppicev1.SetImageResponse, error) {
 	ref, err := engine.ParseRef(r.GetRef())
@@ -71,6 +94,11 @@ func (f *Fleet) SetImage(ctx context.Context, r *coppicev1.SetImageRequest) (*co
 		return nil, err
 	}
 	if r.GetShared() {
+		if here, err := f.engine.DescribeCheckpoint(ctx, ref); err == nil && !here.Image &&
+			isAnothersName(f.OtherImages(ctx), ref.String(), here.Created.UnixNano()) {
+			return nil, errs.New(engine.ErrExists,
+				"%s is already the name of an image of another cluster; unshare that, or use another name", ref)
+		}
 		if err := f.engine.Share(ctx, ref, true); err != nil {
 			return nil, err
 		}

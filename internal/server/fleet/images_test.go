@@ -84,3 +84,22 @@ func TestACopyReplacesNothing(t *testing.T) {
 	must(a.SetImage(t.Context(), &coppicev1.SetImageRequest{Ref: testImage}))
 	require.Equal(t, "private", must(b.read("", testImage, "f")))
 }
+
+func TestAnImagesNameHasOneMeaningInAFleet(t *testing.T) {
+	fleet := newFleet(t, "a", "b")
+	a, b := fleet[0], fleet[1]
+	b.makeImage("first")
+	require.NoError(t, a.write("", "base", "f", "second"))
+	must(a.CreateCheckpoint(t.Context(), &coppicev1.CreateCheckpointRequest{Disk: "base", Name: "1"}))
+	_, err := a.SetImage(t.Context(), &coppicev1.SetImageRequest{Ref: testImage, Shared: true})
+	require.ErrorContains(t, err, "already the name of an image of another cluster")
+
+	c, d := a.w.newServer("c"), a.w.newServer("d")
+	c.makeImage("third")
+	d.makeImage("fourth")
+	require.ErrorContains(t, c.add(d), "already has another image named base@1")
+	require.Empty(t, c.members())
+	require.ErrorContains(t, a.add(c), "already has another image named base@1")
+	must(c.SetImage(t.Context(), &coppicev1.SetImageRequest{Ref: testImage}))
+	require.NoError(t, a.add(c))
+}

@@ -208,6 +208,10 @@ func (f *Fleet) inspect(ctx context.Context, call *message.Inspect) (*message.Id
 			identity.Tenants = append(identity.Tenants, t.Name)
 		}
 	}
+	if err != nil {
+		return nil, err
+	}
+	identity.Images, err = f.ownImages(ctx)
 	return identity, err
 }
 

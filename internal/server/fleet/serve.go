@@ -103,6 +103,8 @@ func (f *Fleet) answer(ctx context.Context, from uint64, call proto.Message) (pr
 		return &message.Done{}, nil
 	case *message.ChangeTenant:
 		return f.changeTenant(ctx, call)
+	case *coppicev1.RevokeTokenRequest:
+		return &coppicev1.RevokeTokenResponse{}, f.engine.RevokeToken(ctx, call.GetId())
 	case *coppicev1.ListTenantsRequest:
 		return f.listOwnTenants(ctx, call)
 	case *message.Measure:

@@ -728,6 +728,7 @@ type Identity struct {
 	Member        uint64   `protobuf:"varint,3,opt,name=member,proto3" json:"member,omitempty"`
 	Region        string   `protobuf:"bytes,4,opt,name=region,proto3" json:"region,omitempty"`
 	Tenants       []string `protobuf:"bytes,5,rep,name=tenants,proto3" json:"tenants,omitempty"`
+	Images        *Images  `protobuf:"bytes,6,opt,name=images,proto3" json:"images,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -793,6 +794,13 @@ func (x *Identity) GetRegion() string {
 func (x *Identity) GetTenants() []string {
 	if x != nil {
 		return x.Tenants
+	}
+	return nil
+}
+
+func (x *Identity) GetImages() *Images {
+	if x != nil {
+		return x.Images
 	}
 	return nil
 }
@@ -2116,13 +2124,14 @@ const file_internal_server_fleet_internal_message_message_proto_rawDesc = "" +
 	"\x05Greet\x12\x16\n" +
 	"\x06region\x18\x01 \x01(\tR\x06region\"6\n" +
 	"\aInspect\x12+\n" +
-	"\x05reach\x18\x01 \x01(\v2\x15.coppice.fleet.MemberR\x05reach\"\x86\x01\n" +
+	"\x05reach\x18\x01 \x01(\v2\x15.coppice.fleet.MemberR\x05reach\"\xb5\x01\n" +
 	"\bIdentity\x12\x1a\n" +
 	"\binstance\x18\x01 \x01(\tR\binstance\x12\x14\n" +
 	"\x05fleet\x18\x02 \x01(\tR\x05fleet\x12\x16\n" +
 	"\x06member\x18\x03 \x01(\x04R\x06member\x12\x16\n" +
 	"\x06region\x18\x04 \x01(\tR\x06region\x12\x18\n" +
-	"\atenants\x18\x05 \x03(\tR\atenants\"G\n" +
+	"\atenants\x18\x05 \x03(\tR\atenants\x12-\n" +
+	"\x06images\x18\x06 \x01(\v2\x15.coppice.fleet.ImagesR\x06images\"G\n" +
 	"\x04Join\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\x04R\x06member\x12'\n" +
 	"\x04view\x18\x02 \x01(\v2\x13.coppice.fleet.ViewR\x04view\"S\n" +
@@ -2287,20 +2296,21 @@ var file_internal_server_fleet_internal_message_message_proto_depIdxs = []int32{
 	1,  // 7: coppice.fleet.Response.view:type_name -> coppice.fleet.View
 	36, // 8: coppice.fleet.Response.answer:type_name -> google.protobuf.Any
 	2,  // 9: coppice.fleet.Inspect.reach:type_name -> coppice.fleet.Member
-	1,  // 10: coppice.fleet.Join.view:type_name -> coppice.fleet.View
-	37, // 11: coppice.fleet.ChangeTenant.create:type_name -> coppice.v1.CreateTenantRequest
-	38, // 12: coppice.fleet.ChangeTenant.set:type_name -> coppice.v1.SetTenantRequest
-	39, // 13: coppice.fleet.ChangeTenant.remove:type_name -> coppice.v1.RemoveTenantRequest
-	40, // 14: coppice.fleet.Load.cluster:type_name -> coppice.v1.FleetCluster
-	24, // 15: coppice.fleet.Load.tenants:type_name -> coppice.fleet.TenantLoad
-	29, // 16: coppice.fleet.Receive.images:type_name -> coppice.fleet.Images
-	27, // 17: coppice.fleet.Images.images:type_name -> coppice.fleet.Image
-	34, // 18: coppice.fleet.SandboxRecords.files:type_name -> coppice.fleet.SandboxRecords.FilesEntry
-	19, // [19:19] is the sub-list for method output_type
-	19, // [19:19] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	29, // 10: coppice.fleet.Identity.images:type_name -> coppice.fleet.Images
+	1,  // 11: coppice.fleet.Join.view:type_name -> coppice.fleet.View
+	37, // 12: coppice.fleet.ChangeTenant.create:type_name -> coppice.v1.CreateTenantRequest
+	38, // 13: coppice.fleet.ChangeTenant.set:type_name -> coppice.v1.SetTenantRequest
+	39, // 14: coppice.fleet.ChangeTenant.remove:type_name -> coppice.v1.RemoveTenantRequest
+	40, // 15: coppice.fleet.Load.cluster:type_name -> coppice.v1.FleetCluster
+	24, // 16: coppice.fleet.Load.tenants:type_name -> coppice.fleet.TenantLoad
+	29, // 17: coppice.fleet.Receive.images:type_name -> coppice.fleet.Images
+	27, // 18: coppice.fleet.Images.images:type_name -> coppice.fleet.Image
+	34, // 19: coppice.fleet.SandboxRecords.files:type_name -> coppice.fleet.SandboxRecords.FilesEntry
+	20, // [20:20] is the sub-list for method output_type
+	20, // [20:20] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_internal_server_fleet_internal_message_message_proto_init() }
