@@ -29,13 +29,12 @@ type directory struct {
 	jobs     sync.Map // the names of the jobs that are running
 }
 
-func (f *Fleet) startDirectory(view *message.View) *directory {
+func (f *Fleet) startDirectory(view *message.View) {
 	d := &directory{f: f, changing: newLock(), changed: newSignal()}
 	d.ctx, d.stop = context.WithCancel(f.ctx)
 	d.written.Store(view)
 	f.directory.Store(d)
 	f.spawn(d.run)
-	return d
 }
 
 // latest returns the view as it was last written. Nobody else may be told of it, or act on it, before a publish.

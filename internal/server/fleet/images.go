@@ -30,9 +30,10 @@ func (f *Fleet) ownImages(ctx context.Context) (*message.Images, error) {
 		if err != nil {
 			return nil, err
 		}
-		if !isCopy {
-			image.Ref, image.CreatedUnixNano = c.Ref.String(), c.Created.UnixNano()
-			image.Home = f.membership.Load().GetSelf()
+		if !isCopy || f.membership.Load().GetView().Member(image.GetHome()) == nil { // Its home may have left.
+			image = &message.Image{
+				Ref: c.Ref.String(), CreatedUnixNano: c.Created.UnixNano(), Home: f.membership.Load().GetSelf(),
+			}
 		}
 		image.Message, image.UsedBytes = c.Message, c.Used
 		own.Images = append(own.Images, image)

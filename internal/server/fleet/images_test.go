@@ -103,3 +103,14 @@ func TestAnImagesNameHasOneMeaningInAFleet(t *testing.T) {
 	must(c.SetImage(t.Context(), &coppicev1.SetImageRequest{Ref: testImage}))
 	require.NoError(t, a.add(c))
 }
+
+func TestAnImageOutlastsTheClusterThatSharedIt(t *testing.T) {
+	fleet := newFleet(t, "a", "b", "c")
+	a, b, c := fleet[0], fleet[1], fleet[2]
+	b.makeImage("first")
+	require.NoError(t, a.remove("b", false))
+	b.stop()
+	must(a.create("blue", "c"))
+	require.NoError(t, c.branchImage("blue", "one"))
+	require.Equal(t, "first", must(c.read("blue", "one", "f")))
+}

@@ -158,6 +158,9 @@ func (d *directory) drainOnce(view *message.View, m *message.Member) error {
 	if load.GetBusy() {
 		return backoff.Sleep(d.ctx, 50*time.Millisecond)
 	}
+	if err := d.keepImages(m); err != nil {
+		return err
+	}
 	return d.change(d.ctx, func(next *message.View) error {
 		if next.GetRevision() != view.GetRevision()+1 { // It may have been active again meanwhile, and taken a tenant.
 			return errUnchanged
@@ -165,6 +168,27 @@ func (d *directory) drainOnce(view *message.View, m *message.Member) error {
 		next.DropMember(m.GetId())
 		return nil
 	})
+}
+
+// keepImages copies the images of a member that is leaving to the directory's cluster, so that the fleet keeps them.
+func (d *directory) keepImages(m *message.Member) error {
+	images, err := ask[*message.Images](d.ctx, d.f, m, &message.ListImages{})
+	if err != nil {
+		return err
+	}
+	for _, image := range images.GetImages() {
+		if image.GetIsCopy() {
+			continue
+		}
+		ref, err := engine.ParseRef(image.GetRef())
+		if err != nil {
+			return err
+		}
+		if err := d.f.FetchImage(d.ctx, ref); ignore(engine.ErrNotFound, err) != nil { // It may have been unshared.
+			return fmt.Errorf("keep its images on the directory's cluster: %w", err)
+		}
+	}
+	return nil
 }
 
 // evict moves one tenant of a member that is still draining, and waits for the outcome.
