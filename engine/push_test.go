@@ -263,6 +263,25 @@ func TestTheBaseOfTheNextPushOutlastsOtherAutomaticCheckpoints(t *testing.T) {
 	})
 }
 
+func TestACopyKeepsTheNewerStateThatARestoredSourceHasLost(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		here, there := newFixture(t, remote), newFixture(t)
+		s := here.create("a")
+		put(s, "file", "older")
+		here.pushTo(there, "a")
+		require.NoError(t, here.Flush(t.Context()))
+		restored := restoreFrom(t, here.link.memoryBucket)
+		put(s, "file", "newer")
+		newer := here.pushTo(there, "a").Checkpoint
+
+		restored.pushTo(there, "a")
+		time.Sleep(365 * 24 * time.Hour)
+		require.NoError(t, there.history.KeepHouse(t.Context()))
+		require.Equal(t, "older", get(there.files("a"), "file"))
+		require.Equal(t, "newer", get(there.files(newer.String()), "file"))
+	})
+}
+
 func TestAPushTakesTheRightsOfBothEnds(t *testing.T) {
 	here, there := newFixture(t), newFixture(t)
 	put(here.create("a"), "file", "x")

@@ -131,8 +131,12 @@ func (in *installation) advanceDisk(headTree *catalog.Entry) error {
 	if err != nil {
 		return err
 	}
-	if disk.Checkpoint(saved.GetName()) == nil {
+	if existing := disk.Checkpoint(saved.GetName()); existing == nil {
 		in.names[saved.GetName()] = true
+	} else if saved.GetAutomatic() && !in.senderHas(existing) {
+		// The sender may have been restored to an older state, and this may be the only copy of the newer one.
+		kept := in.edit(existing)
+		kept.Automatic, kept.Periodic, kept.ExpiresUnixNano = false, false, 0
 	}
 	if err := in.addCheckpoints(disk.ID()); err != nil {
 		return err

@@ -183,7 +183,12 @@ func (d *diskReceiver) hasDiverged() bool {
 		return true
 	}
 	wasReceived := slices.Contains(parent.Info().GetPushBases(), received)
-	return !wasReceived && !slices.ContainsFunc(d.slots, func(s *slot) bool { return s.copy.GetId() == parent.ID() })
+	return !wasReceived && !d.senderHas(parent)
+}
+
+// senderHas reports whether the offer lists one of the disk's checkpoints.
+func (d *diskReceiver) senderHas(checkpoint *catalog.Entry) bool {
+	return slices.ContainsFunc(d.slots, func(s *slot) bool { return s.copy.GetId() == checkpoint.ID() })
 }
 
 // received is in the push_bases of the checkpoint whose state a push last gave its disk.
