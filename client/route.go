@@ -150,8 +150,7 @@ func (c *caller) sendRouted(r *http.Request) (*http.Response, error) {
 	if !isRepeatable(r) {
 		return c.sendStream(r)
 	}
-	response, _, err := c.sendRepeatable(r)
-	return response, err
+	return c.sendRepeatable(r)
 }
 
 // isForGivenServer reports whether a request is about the server itself, whichever cluster has the tenant.
@@ -159,15 +158,15 @@ func isForGivenServer(r *http.Request) bool {
 	return r.URL.Path == coppicev1.NodeServiceMountProcedure || r.URL.Path == coppicev1.NodeServiceUnmountProcedure
 }
 
-// sendRepeatable also returns the caller that has answered.
-func (c *caller) sendRepeatable(r *http.Request) (*http.Response, *caller, error) {
+// sendRepeatable follows redirects, and falls back from a route that fails.
+func (c *caller) sendRepeatable(r *http.Request) (*http.Response, error) {
 	ctx, began := r.Context(), time.Now()
 	for hops := 1; ; hops++ {
 		to, learnt := c.next(ctx)
 		response, err := to.send(r)
 		if err == nil && response.StatusCode == http.StatusTemporaryRedirect {
 			if err := c.followRedirect(ctx, response); err != nil || hops >= maxHops {
-				return nil, nil, cmp.Or(err, errRedirects)
+				return nil, cmp.Or(err, errRedirects)
 			}
 			continue
 		}
@@ -177,13 +176,13 @@ func (c *caller) sendRepeatable(r *http.Request) (*http.Response, *caller, error
 				to.answered.Store(new(time.Now()))
 				c.learn(response.Header.Get(coppicev1.RouteHeader))
 			}
-			return response, to, err
+			return response, err
 		}
 		c.forget(learnt)
 		_, unreached := errors.AsType[DialError](err)
 		hadNoEffect := isStale || unreached || untrusted(err)
 		if hops >= maxHops || !hadNoEffect && isSandboxCall(r) { // A sandbox's calls have no receipts.
-			return response, to, err
+			return response, err
 		}
 		if err == nil {
 			_ = response.Body.Close()
@@ -218,7 +217,7 @@ func (c *caller) sendStream(r *http.Request) (*http.Response, error) {
 	to, learnt := c.next(r.Context())
 	answered := to.answered.Load()
 	if answered == nil || learnt != nil && time.Since(*answered) > freshFor {
-		response, _, err := c.sendRepeatable(newProbe(r.Context()))
+		response, err := c.sendRepeatable(newProbe(r.Context()))
 		if err != nil {
 			return nil, errors.Join(err, r.Body.Close())
 		}
