@@ -150,12 +150,5 @@ func (vm *firecrackerVM) grant(spec Spec, dir string) error {
 	if err := os.Chown(dir, user, user); err != nil {
 		return err
 	}
-	return spec.Network.inside(func() error {
-		tap, err := openTap()
-		if err != nil {
-			return err
-		}
-		defer tap.Close()
-		return unix.IoctlSetInt(int(tap.Fd()), unix.TUNSETOWNER, user)
-	})
+	return spec.Network.inside(func() error { return setOnTap(unix.TUNSETOWNER, user) })
 }

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"runtime"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -27,12 +28,7 @@ func NewNetwork() (*Network, error) {
 		if n.namespace, err = os.Open(ownNamespace); err != nil {
 			return err
 		}
-		tap, err := openTap()
-		if err != nil {
-			return err
-		}
-		defer tap.Close()
-		if err := unix.IoctlSetInt(int(tap.Fd()), unix.TUNSETPERSIST, 1); err != nil {
+		if err := setOnTap(unix.TUNSETPERSIST, 1); err != nil {
 			return err
 		}
 		return guest.BringUp(tapName, guest.ProxyAddress.Addr(), guest.LinkBits)
@@ -80,6 +76,19 @@ func (n *Network) inside(work func() error) error {
 	return inNamespace(func() error { return enterNamespace(n.namespace) }, work)
 }
 
+// setOnTap changes a setting of the tap device, which it makes if need be, and leaves it free for a VMM to open. No
+// process may start meanwhile: it would have a copy of the descriptor until its exec, and the device would be busy.
+func setOnTap(request uint, value int) error {
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
+	tap, err := openTap()
+	if err != nil {
+		return err
+	}
+	defer tap.Close()
+	return unix.IoctlSetInt(int(tap.Fd()), request, value)
+}
+
 // openTap opens the tap device. The calling thread must be in the VM's namespace.
 func openTap() (*os.File, error) {
 	fd, err := unix.Open(tunDevice, unix.O_RDWR|unix.O_CLOEXEC, 0)
@@ -91,7 +100,7 @@ func openTap() (*os.File, error) {
 	request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR)
 	if err := unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err != nil {
 		_ = tap.Close()
-		return nil, err
+		return nil, fmt.Errorf("open the sandbox's tap device: %w", err)
 	}
 	return tap, nil
 }
