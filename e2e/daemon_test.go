@@ -41,10 +41,14 @@ func (s *site) killDaemon() {
 	s.awaitExit(pid)
 }
 
-// awaitNoDaemon does not ask the daemon, which a call would keep alive.
+// awaitNoDaemon asks the daemon only once, since calls would keep it alive. It may have left before that.
 func (s *site) awaitNoDaemon() {
 	s.t.Helper()
-	s.awaitExit(s.daemon().PID)
+	var status mountd.Status
+	require.NoError(s.t, json.Unmarshal([]byte(s.sh("coppice daemon status --json 2> /dev/null || echo {}")), &status))
+	if status.PID != 0 {
+		s.awaitExit(status.PID)
+	}
 	s.fails("coppice daemon status", "no daemon is running")
 }
 

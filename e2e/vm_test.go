@@ -64,7 +64,9 @@ func TestTheKernelsNBDDriverInAGuest(t *testing.T) {
 	for range 3 {
 		g.sh("was=$(cat /sys/block/nbd0/stat); until test $(awk '{ print $5 }' /sys/block/nbd0/stat) -gt $(($(echo " +
 			"$was | cut -d' ' -f5) + 50)); do test ! -e /run/outcome; sleep 0.1; done")
-		g.sh("coppice daemon upgrade")
+		// On a busy host, an emulated guest can take longer to start the program than an upgrade allows. That is safe.
+		g.sh("until coppice daemon upgrade 2> /run/refusal; do " +
+			"grep -q 'goes on as it was.*i/o timeout' /run/refusal || { cat /run/refusal; false; }; done")
 		s.crash()
 	}
 	g.sh("touch /run/enough; until test -s /run/outcome; do sleep 0.1; done; cat /run/fio; grep passed /run/outcome")
