@@ -6,6 +6,8 @@ import (
 	"math/rand/v2"
 	"path"
 	"runtime"
+	"runtime/debug"
+	"slices"
 	"strings"
 	"testing"
 
@@ -27,6 +29,12 @@ func TestMain(m *testing.M) {
 	flag.Parse()
 	if flag.Lookup("test.memprofile").Value.String() == "" {
 		runtime.MemProfileRate = 0 // Each collection would visit every stack that has ever been sampled.
+	}
+	// A synctest bubble's timers all use one state of the race detector, which crashes if two threads run them at once.
+	// The detector goes by the order of events and not by their timing, so it still finds races on one thread.
+	info, _ := debug.ReadBuildInfo()
+	if slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		runtime.GOMAXPROCS(1)
 	}
 	if testing.Short() { // as under the race detector, which makes a history twenty times slower
 		for name, few := range map[string]string{
